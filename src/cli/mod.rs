@@ -1,0 +1,138 @@
+//! The command line: arguments, printing and exit codes.
+
+mod ingest;
+mod progress;
+mod status;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use bytesize::ByteSize;
+use chrono::{DateTime, Utc};
+use clap::{Args, Parser, Subcommand};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::error::{Error, Kind, Result};
+use crate::interval::Written;
+use crate::job::Job;
+
+/// Below this, buffers of a fixed size would take most of it.
+const LEAST_MEMORY: ByteSize = ByteSize::mib(32);
+
+/// Loads SQL results into Apache Druid: exact, verified and fast
+#[derive(Parser)]
+#[command(version, after_help = "Exit codes: 0 done, 2 fix the job, 3 look at the data, 4 run again, 5 wait, 1 a bug")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make chunks of a datasource equal to the source
+    Ingest(ingest::Ingest),
+    /// Show what is loaded, missing, failed or running
+    Status(status::Status),
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+struct Global {
+    /// The connections file [default: the nearest segmill.toml]
+    #[arg(long, global = true, env = "SEGMILL_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    /// The memory to work within, such as 512MiB
+    #[arg(long, global = true, default_value = "2GiB", value_name = "SIZE", value_parser = memory)]
+    memory: usize,
+    /// Act as if it were this time, in UTC unless it has an offset
+    #[arg(long, global = true, value_name = "TIME", value_parser = now)]
+    now: Option<DateTime<Utc>>,
+}
+
+impl Global {
+    fn job(&self, path: &Path) -> Result<Job> {
+        Job::load(path, self.config.as_deref())
+    }
+}
+
+/// A command's result in both its forms. It may have something to show and still have failed.
+struct Output {
+    text: String,
+    json: Value,
+    error: Option<Error>,
+}
+
+impl Output {
+    fn new(text: String, json: impl Serialize) -> Result<Self> {
+        Ok(Self { text, json: serde_json::to_value(json).map_err(Error::bug)?, error: None })
+    }
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, global } = Cli::parse();
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("error: segmill has a bug; please report it. Running the command again is safe.\n{panic}");
+        std::process::exit(exit_code(Kind::Bug).into());
+    }));
+    let run = async {
+        match command {
+            Command::Ingest(ingest) => ingest.run(&global).await,
+            Command::Status(status) => status.run(&global).await,
+        }
+    };
+    let result = tokio::runtime::Runtime::new().map_err(Error::unavailable).and_then(|runtime| runtime.block_on(run));
+    let Output { text, mut json, error } =
+        result.unwrap_or_else(|error| Output { text: String::new(), json: json!({"chunks": []}), error: Some(error) });
+    if let Some(error) = &error {
+        json["error"] = error.message.as_str().into();
+    }
+    // A reader that has gone, such as `head`, does not change how the command ended.
+    let shown = if global.json { format!("{json}\n") } else { text };
+    std::io::stdout().write_all(shown.as_bytes()).ok();
+    error.map_or(ExitCode::SUCCESS, |error| {
+        eprintln!("error: {}", error.message.replace('\n', "\n  "));
+        exit_code(error.kind).into()
+    })
+}
+
+fn exit_code(kind: Kind) -> u8 {
+    match kind {
+        Kind::Bug => 1,
+        Kind::Usage => 2,
+        Kind::Data => 3,
+        Kind::Unavailable => 4,
+        Kind::Busy => 5,
+    }
+}
+
+fn memory(text: &str) -> Result<usize, String> {
+    match text.parse::<ByteSize>() {
+        Ok(size) if size >= LEAST_MEMORY => usize::try_from(size.0).map_err(|error| error.to_string()),
+        _ => Err(format!("give a size of at least {LEAST_MEMORY}, such as 512MiB")),
+    }
+}
+
+fn now(text: &str) -> Result<DateTime<Utc>, &'static str> {
+    let Written { local, offset, .. } = Written::parse(text).ok_or("give a time such as 2026-03-01T10:30Z")?;
+    Ok(offset.map_or(local, |offset| local - offset).and_utc())
+}
+
+/// The name under which a value appears in JSON, so that text says the same.
+fn word(value: impl Serialize) -> String {
+    json!(value).as_str().unwrap_or_default().to_owned()
+}
+
+/// One line of a listing of chunks.
+fn chunk_line(interval: crate::interval::Interval, word: &str, rows: u64, version: Option<u32>) -> String {
+    let interval = interval.to_string().replace(":00.000Z", "Z");
+    let held =
+        version.map(|version| format!("{:>13} rows  version {version}", indicatif::HumanCount(rows).to_string()));
+    format!("{interval}  {word:<10}{}", held.unwrap_or_default()).trim_end().to_owned()
+}

@@ -1,0 +1,56 @@
+//! Shows a run's progress on standard error: a bar on a terminal, and a line for each step elsewhere.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
+
+use crate::progress::Event;
+
+pub struct Display {
+    bar: ProgressBar,
+    warnings: Mutex<Vec<String>>,
+}
+
+impl Display {
+    pub fn new() -> Self {
+        let bar = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+        if !bar.is_hidden() {
+            bar.enable_steady_tick(Duration::from_millis(100));
+        }
+        Self { bar, warnings: Mutex::default() }
+    }
+
+    pub fn show(&self, event: Event) {
+        match event {
+            Event::Step(step) if self.bar.is_hidden() => eprintln!("{:7.2}s {step}", self.bar.elapsed().as_secs_f64()),
+            Event::Step(step) => {
+                self.bar.set_style(style(step == "staging"));
+                self.bar.set_message(step.to_owned());
+            }
+            Event::Rows(rows) => self.bar.inc(rows as u64),
+            Event::Warning(warning) => {
+                self.bar.suspend(|| eprintln!("warning: {warning}"));
+                self.warnings.lock().expect("no holder panics").push(warning.to_owned());
+            }
+        }
+    }
+
+    /// Clears the bar, and gives the warnings that were shown.
+    pub fn finish(self) -> Vec<String> {
+        self.warnings.into_inner().expect("no holder panics")
+    }
+}
+
+/// The number of rows is not known until they are read, so the bar sweeps rather than fills.
+fn style(with_rate: bool) -> ProgressStyle {
+    const SWEEP: [&str; 9] = ["==    ", " ==   ", "  ==  ", "   == ", "    ==", "   == ", "  ==  ", " ==   ", "======"];
+    let rate = |state: &ProgressState, out: &mut dyn std::fmt::Write| {
+        write!(out, "{}", indicatif::HumanCount(state.per_sec() as u64)).unwrap_or_default();
+    };
+    let template = format!(
+        "[{{spinner}}] {{elapsed:>4}} {{msg}}  {{human_pos}} rows{}",
+        if with_rate { "  {rate} rows/s" } else { "" }
+    );
+    ProgressStyle::with_template(&template).expect("the template is valid").tick_strings(&SWEEP).with_key("rate", rate)
+}

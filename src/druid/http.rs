@@ -1,0 +1,150 @@
+//! Requests to Druid: credentials, redirects to the leader, retries and error bodies.
+
+use std::time::Duration;
+
+use backon::{ExponentialBuilder, Retryable};
+use bytes::Bytes;
+use reqwest::header::{ACCEPT, LOCATION};
+use reqwest::{Certificate, Client, StatusCode, redirect};
+use secrecy::ExposeSecret;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use url::Url;
+
+use crate::error::{Error, Result, excerpt, with_causes};
+use crate::job::{Auth, DruidConfig};
+
+const MAX_REDIRECTS: usize = 5;
+
+/// A client for one datasource.
+pub struct Druid {
+    http: Client,
+    pub config: DruidConfig,
+    pub datasource: String,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Service {
+    Overlord,
+    Coordinator,
+    Broker,
+}
+
+pub(super) struct Reply {
+    pub status: StatusCode,
+    url: Url,
+    body: Bytes,
+}
+
+impl Druid {
+    pub fn new(config: &DruidConfig, datasource: &str) -> Result<Self> {
+        // A query may take five minutes by Druid's defaults.
+        let mut http = Client::builder()
+            .redirect(redirect::Policy::none())
+            .connect_timeout(Duration::from_secs(5))
+            .timeout(Duration::from_secs(330));
+        if let Some(path) = &config.ca_file {
+            let unusable = |error: &dyn std::error::Error| Error::usage(format!("ca_file {}: {error}", path.display()));
+            let pem = std::fs::read(path).map_err(|error| unusable(&error))?;
+            http = http.tls_certs_merge(Certificate::from_pem_bundle(&pem).map_err(|error| unusable(&error))?);
+        }
+        let http = http.build().map_err(|error| Error::usage(with_causes(&error)))?;
+        Ok(Self { http, config: config.clone(), datasource: datasource.to_owned() })
+    }
+
+    /// For a request that is safe to repeat. A body makes it a POST.
+    pub(super) async fn call(&self, service: Service, path: &str, body: Option<&Value>) -> Result<Reply> {
+        let attempt = async || {
+            let reply = self.call_once(service, path, body).await?;
+            if reply.is_passing_failure() { Err(reply.error()) } else { Ok(reply) }
+        };
+        let backoff =
+            ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_jitter().with_max_times(5);
+        attempt.retry(backoff).when(Error::is_passing).await
+    }
+
+    /// An error means that no reply came, so the request may or may not have taken effect.
+    pub(super) async fn call_once(&self, service: Service, path: &str, body: Option<&Value>) -> Result<Reply> {
+        let base = match service {
+            Service::Overlord => &self.config.overlord,
+            Service::Coordinator => &self.config.coordinator,
+            Service::Broker => &self.config.broker,
+        };
+        let mut url = Url::parse(&format!("{}{path}", base.as_str().trim_end_matches('/'))).map_err(Error::bug)?;
+        for _ in 0..=MAX_REDIRECTS {
+            let lost = |error: reqwest::Error| {
+                let cause = with_causes(&error.without_url());
+                Error::unavailable(format!("cannot reach Druid at {}: {cause}", url.origin().ascii_serialization()))
+            };
+            let response = self.request(&url, body).send().await.map_err(lost)?;
+            let status = response.status();
+            let leader = response.headers().get(LOCATION).and_then(|to| url.join(to.to_str().ok()?).ok());
+            match leader.filter(|_| status == StatusCode::TEMPORARY_REDIRECT) {
+                Some(leader) => url = leader,
+                None => return Ok(Reply { status, body: response.bytes().await.map_err(lost)?, url }),
+            }
+        }
+        Err(Error::unavailable(format!(
+            "Druid redirected {path} more than {MAX_REDIRECTS} times; it may have no leader"
+        )))
+    }
+
+    fn request(&self, url: &Url, body: Option<&Value>) -> reqwest::RequestBuilder {
+        let request = match body {
+            Some(body) => self.http.post(url.clone()).json(body),
+            None => self.http.get(url.clone()),
+        };
+        let request = request.header(ACCEPT, "application/json");
+        // Credentials follow a redirect only to a host that the user named, and never down to plain HTTP.
+        let trusted = |own: &Url| own.host() == url.host() && (url.scheme() == "https" || own.scheme() == "http");
+        let is_trusted =
+            [&self.config.overlord, &self.config.coordinator, &self.config.broker].into_iter().any(trusted);
+        match self.config.auth.as_ref().filter(|_| is_trusted) {
+            Some(Auth::Basic { username, password }) => {
+                request.basic_auth(username, password.as_ref().map(|p| p.expose_secret()))
+            }
+            Some(Auth::Bearer(token)) => request.bearer_auth(token.expose_secret()),
+            None => request,
+        }
+    }
+}
+
+impl Reply {
+    pub fn json<T: DeserializeOwned>(self) -> Result<T> {
+        if !self.status.is_success() {
+            return Err(self.error());
+        }
+        serde_json::from_slice(&self.body).map_err(|error| {
+            Error::unavailable(format!("the reply from {} is cut short, or not Druid's: {error}", self.url))
+        })
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.body).into_owned()
+    }
+
+    /// Druid's own words, from whichever of its error shapes the body has.
+    pub fn reason(&self) -> String {
+        let body: Value = serde_json::from_slice(&self.body).unwrap_or_default();
+        let reason = ["errorMessage", "message", "error"].iter().find_map(|key| body[key].as_str().map(str::to_owned));
+        let is_html = self.body.trim_ascii_start().starts_with(b"<");
+        excerpt(reason.unwrap_or_else(|| if is_html { String::new() } else { self.text() }).trim(), 600)
+    }
+
+    fn is_passing_failure(&self) -> bool {
+        self.status.is_server_error() || matches!(self.status.as_u16(), 408 | 429)
+    }
+
+    pub fn error(&self) -> Error {
+        let message = format!("Druid answered {} at {} {}", self.status, self.url, self.reason());
+        let message = message.trim_end();
+        match self.status.as_u16() {
+            _ if self.is_passing_failure() => Error::unavailable(message),
+            401 => Error::usage(message).note("Check `username` and `password`, or `token`, under [druid]."),
+            403 => Error::usage(message).note("Grant this user READ and WRITE on the datasource."),
+            404 | 405 => Error::usage(message)
+                .note("Check the addresses under [druid]. A Router needs druid.router.managementProxy.enabled=true."),
+            _ => Error::usage(message),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Half-open intervals of time, and how a job cuts time into chunks.
+
+mod calendar;
+mod period;
+mod text;
+
+use std::fmt;
+
+use chrono::{DateTime, SecondsFormat};
+use serde::{Deserialize, Serialize};
+
+pub use calendar::{Calendar, Granularity, first_instant, sole_instant};
+pub use period::Period;
+pub use text::{Precision, Written};
+
+/// `start..end`, in epoch milliseconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Interval {
+    pub start: i64,
+    pub end: i64,
+}
+
+impl Interval {
+    pub fn length(self) -> i64 {
+        self.end - self.start
+    }
+
+    pub fn holds(self, instant: i64) -> bool {
+        (self.start..self.end).contains(&instant)
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        self.start <= other.start && other.end <= self.end
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.start < other.end && other.start < self.end
+    }
+
+    /// The part of this interval that lies in `other`, which must overlap it.
+    pub fn within(self, other: Self) -> Self {
+        Self { start: self.start.max(other.start), end: self.end.min(other.end) }
+    }
+
+    /// From the earliest start to the latest end.
+    pub fn span(intervals: impl IntoIterator<Item = Self>) -> Option<Self> {
+        intervals.into_iter().reduce(|a, b| Self { start: a.start.min(b.start), end: a.end.max(b.end) })
+    }
+
+    /// The fewest intervals that cover the same time, in order.
+    pub fn union(intervals: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut intervals: Vec<Self> = intervals.into_iter().collect();
+        intervals.sort();
+        intervals.dedup_by(|next, last| {
+            let joins = next.start <= last.end;
+            if joins {
+                last.end = last.end.max(next.end);
+            }
+            joins
+        });
+        intervals
+    }
+
+    /// The start, in a form that suits file names and task ids.
+    pub fn slug(self) -> String {
+        iso(self.start).replace(['-', ':'], "").replace(".000", "")
+    }
+}
+
+/// An instant as Druid writes it.
+pub fn iso(millis: i64) -> String {
+    match DateTime::from_timestamp_millis(millis) {
+        Some(instant) => instant.to_rfc3339_opts(SecondsFormat::Millis, true),
+        None => format!("{millis} ms"),
+    }
+}
+
+/// Reads an instant that Druid wrote. The ends of its "eternity" lie outside the calendar.
+pub fn parse_iso(text: &str) -> Option<i64> {
+    if let Ok(instant) = DateTime::parse_from_rfc3339(text) {
+        return Some(instant.timestamp_millis());
+    }
+    match text.strip_prefix('-') {
+        Some(_) => Some(i64::MIN / 2),
+        None => (text.split('-').next()?.parse::<u64>().ok()? > 9999).then_some(i64::MAX / 2),
+    }
+}
+
+impl fmt::Display for Interval {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", iso(self.start), iso(self.end))
+    }
+}
+
+impl From<Interval> for String {
+    fn from(interval: Interval) -> Self {
+        interval.to_string()
+    }
+}
+
+impl TryFrom<String> for Interval {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.split_once('/')
+            .and_then(|(start, end)| Some(Self { start: parse_iso(start)?, end: parse_iso(end)? }))
+            .ok_or_else(|| format!("`{text}` is not an interval"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn union_joins_what_touches_and_keeps_gaps() {
+        let span = |start, end| Interval { start, end };
+        assert_eq!(Interval::union([span(5, 6), span(0, 4), span(1, 2), span(6, 8)]), [span(0, 4), span(5, 8)]);
+    }
+
+    #[test]
+    fn druids_eternity_covers_every_hour() {
+        let text = "-146136543-09-08T08:23:32.096Z/146140482-04-24T15:36:27.903Z";
+        assert!(Interval::try_from(text.to_owned()).unwrap().covers(Interval { start: -1 << 50, end: 1 << 50 }));
+    }
+}

@@ -1,0 +1,96 @@
+//! The `[columns]` table of a job.
+
+use std::collections::HashMap;
+
+use chrono_tz::Tz;
+use indexmap::IndexMap;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::toml_file::{Keyword, TextOr, TomlFile};
+use crate::error::{Result, nearest};
+use crate::schema::{Column, DecimalForm, OnInvalid, Schema, Type};
+
+pub type Columns = IndexMap<String, Spanned<TextOr<Options>>>;
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Options {
+    r#type: String,
+    r#as: Option<Keyword<DecimalForm>>,
+    on_invalid: Option<Keyword<OnInvalid>>,
+    round: Option<bool>,
+    format: Option<String>,
+    load: Option<bool>,
+    index: Option<bool>,
+}
+
+pub fn schema(file: &TomlFile, written: Columns, time: &Spanned<String>, zone: Tz) -> Result<Schema> {
+    if !written.contains_key(time.get_ref()) {
+        let meant = nearest(time.get_ref(), written.keys().map(String::as_str)).unwrap_or_default();
+        return Err(file.error(time.span(), format!("`{time}` is not in [columns]; did you mean `{meant}`?")));
+    }
+    let (first, rest): (Vec<_>, Vec<_>) = written.into_iter().partition(|(name, _)| name == time.get_ref());
+    let mut schema = Schema { columns: Vec::new(), zone };
+    let mut owners = HashMap::new();
+    for (position, (name, options)) in first.into_iter().chain(rest).enumerate() {
+        let span = options.span();
+        let refuse = |why: String| file.error(span.clone(), format!("column `{name}`: {why}"));
+        let column = column(&name, options.into_inner()).map_err(refuse)?;
+        if position == 0 { check_time(&column) } else { check_name(&name) }.map_err(|why| refuse(why.to_owned()))?;
+        schema.columns.push(column);
+        let field = schema.field(position).name;
+        if let Some(owner) = owners.insert(field.clone(), name.clone()) {
+            return Err(refuse(format!("it and `{owner}` would both be `{field}` in Druid: rename one in a query")));
+        }
+    }
+    Ok(schema)
+}
+
+fn column(name: &str, written: TextOr<Options>) -> Result<Column, String> {
+    let options = match written {
+        TextOr::Text(r#type) => Options { r#type, ..Options::default() },
+        TextOr::Table(options) => options,
+    };
+    let mut column = Column::new(name, options.r#type.parse()?);
+    match (&mut column.pinned, options.r#as) {
+        (Type::Decimal { form, .. }, Some(Keyword(chosen))) => *form = chosen,
+        (_, Some(_)) => return Err("`as` is only for decimals".to_owned()),
+        (_, None) => {}
+    }
+    if options.round.is_some() && !matches!(column.pinned, Type::Decimal { .. } | Type::Double) {
+        return Err("`round` is only for decimals and doubles".to_owned());
+    }
+    if options.format.is_some() && !matches!(column.pinned, Type::Timestamp | Type::Date) {
+        return Err("`format` is only for timestamps and dates".to_owned());
+    }
+    column.format = options.format.map(|format| format.parse()).transpose()?;
+    column.on_invalid = options.on_invalid.map_or(column.on_invalid, |keyword| keyword.0);
+    column.round = options.round.unwrap_or(column.round);
+    column.load = options.load.unwrap_or(column.load);
+    column.index = options.index.unwrap_or(column.index);
+    Ok(column)
+}
+
+fn check_time(column: &Column) -> Result<(), &'static str> {
+    if !matches!(column.pinned, Type::Timestamp | Type::Date) {
+        return Err("the time column must be a timestamp or a date; for a number, add a `format` such as epoch_ms");
+    }
+    if column.on_invalid == OnInvalid::Null || !column.load {
+        return Err("every row needs its time, so it cannot have `on_invalid = \"null\"` or `load = false`");
+    }
+    Ok(())
+}
+
+/// A segment lists its columns with no escaping, beside two files of its own.
+fn check_name(name: &str) -> Result<(), &'static str> {
+    if name.starts_with("__") || ["index.drd", "metadata.drd"].contains(&name) {
+        return Err("Druid reserves this name, and all that start with `__`: rename it in a query");
+    }
+    if name.is_empty() || name.trim() != name || name.contains(|c: char| c == ',' || c.is_control()) {
+        return Err(
+            "Druid cannot store a name that is empty, or has a comma, a line break or outer spaces: rename it in a query",
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,115 @@
+//! Reads a TOML file, and makes errors that point at its lines.
+
+use std::fmt::{self, Display};
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use serde::de::value::{MapAccessDeserializer, StringDeserializer};
+use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, MapAccess, Visitor};
+
+use crate::error::{Error, Result, nearest};
+
+pub struct TomlFile {
+    pub path: PathBuf,
+    text: String,
+    /// A file that may hold passwords never has its lines shown.
+    secret: bool,
+}
+
+impl TomlFile {
+    pub fn read(path: &Path, secret: bool) -> Result<Self> {
+        Ok(Self { path: path.to_owned(), text: read_text(path)?, secret })
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        toml::from_str(&self.text).map_err(|error| {
+            let message = match error.message() {
+                message if self.secret && message.starts_with("invalid type") => {
+                    format!("wrong type of value, expected {}", message.rsplit("expected ").next().unwrap_or_default())
+                }
+                message => with_suggestion(message),
+            };
+            self.error(error.span().unwrap_or_default(), message)
+        })
+    }
+
+    pub fn error(&self, span: Range<usize>, message: impl Display) -> Error {
+        let before = self.text.get(..span.start).unwrap_or_default();
+        let number = before.matches('\n').count() + 1;
+        let error = Error::usage(format!("{}:{number}: {message}", self.path.display()));
+        match self.text.lines().nth(number - 1) {
+            Some(line) if !self.secret && span != (0..0) => error.note(format!("  {number} | {line}")),
+            _ => error,
+        }
+    }
+
+    /// Makes absolute a path that is written in this file.
+    pub fn resolve(&self, written: &str) -> Result<PathBuf> {
+        let path = self.path.parent().unwrap_or(Path::new("")).join(written);
+        std::path::absolute(&path).map_err(|error| Error::usage(format!("path `{}`: {error}", path.display())))
+    }
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
+        std::io::ErrorKind::InvalidData => {
+            Error::usage(format!("{} is not UTF-8 text: save it as UTF-8", path.display()))
+        }
+        _ => Error::usage(format!("cannot read {}: {error}", path.display())),
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Rewords serde's "unknown field `x`, expected one of `a`, `b`".
+fn with_suggestion(message: &str) -> String {
+    let what = match message.split_once(" `") {
+        Some(("unknown field", _)) => "key",
+        Some(("unknown variant", _)) => "value",
+        _ => return message.replace("missing field", "missing key"),
+    };
+    let mut names = message.split('`').skip(1).step_by(2);
+    let typed = names.next().unwrap_or_default();
+    let known: Vec<&str> = names.collect();
+    let meant = nearest(typed, known.iter().copied()).unwrap_or_default();
+    format!("unknown {what} `{typed}`; did you mean `{meant}`? Known here: {}", known.join(", "))
+}
+
+/// One of an enum's lower-case names, typed in any case.
+pub struct Keyword<T>(pub T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Keyword<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        T::deserialize(StringDeserializer::new(String::deserialize(deserializer)?.trim().to_lowercase())).map(Self)
+    }
+}
+
+/// A setting written as a bare string, or as a table when it has options.
+pub enum TextOr<T> {
+    Text(String),
+    Table(T),
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
+    // Unlike an untagged enum, this keeps the table's own errors and their lines.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Either<T> {
+            type Value = TextOr<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a string or a table")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+                Ok(TextOr::Text(text.to_owned()))
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                T::deserialize(MapAccessDeserializer::new(map)).map(TextOr::Table)
+            }
+        }
+        deserializer.deserialize_any(Either(PhantomData))
+    }
+}

@@ -1,0 +1,108 @@
+//! The ledger's records, and the state that replaying them gives. `docs/formats.md` describes both.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+use crate::interval::Interval;
+use crate::version::Version;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub run: String,
+    pub at: DateTime<Utc>,
+    pub event: Event,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// A Druid task with this id is about to be submitted, and may change these chunks.
+    Task { id: String, chunks: Vec<Interval> },
+    /// How a run ended, for all its chunks at once.
+    Commit(Vec<Entry>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Entry {
+    /// Druid serves this version.
+    Version(Version),
+    /// The source was read, and the chunk needed nothing.
+    Checked(Interval),
+    Failed {
+        chunk: Interval,
+        error: String,
+    },
+}
+
+impl Event {
+    /// The chunks on which this event acts. A failure changes nothing, and so stands in nobody's way.
+    pub fn chunks(&self) -> Vec<Interval> {
+        let chunk = |entry: &Entry| match entry {
+            Entry::Version(version) => Some(version.staged.chunk),
+            Entry::Checked(chunk) => Some(*chunk),
+            Entry::Failed { .. } => None,
+        };
+        match self {
+            Self::Task { chunks, .. } => chunks.clone(),
+            Self::Commit(entries) => entries.iter().filter_map(chunk).collect(),
+        }
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct State {
+    /// The number of the last record applied.
+    pub records: u64,
+    pub chunks: BTreeMap<Interval, Chunk>,
+}
+
+/// Kept small, because a checkpoint has one for every chunk.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Chunk {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub current: Option<Current>,
+    /// Tasks that may have changed the chunk since `current` was verified.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub open_tasks: Vec<String>,
+    /// Why the latest run failed, if it did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    pub at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Current {
+    pub version: u32,
+    pub rows: u64,
+    /// The record that holds the whole version.
+    pub record: u64,
+}
+
+impl State {
+    pub fn apply(&mut self, record: &Record) {
+        self.records += 1;
+        let number = self.records;
+        let mut update = |interval: Interval, change: &dyn Fn(&mut Chunk)| {
+            let chunk = self.chunks.entry(interval).or_default();
+            (chunk.at, chunk.error) = (record.at, None);
+            change(chunk);
+        };
+        match &record.event {
+            Event::Task { id, chunks } => {
+                chunks.iter().for_each(|&chunk| update(chunk, &|chunk| chunk.open_tasks.push(id.clone())))
+            }
+            Event::Commit(entries) => entries.iter().for_each(|entry| match entry {
+                Entry::Version(version) => update(version.staged.chunk, &|chunk| {
+                    chunk.current =
+                        Some(Current { version: version.number, rows: version.staged.rows(), record: number });
+                    chunk.open_tasks.clear();
+                }),
+                Entry::Checked(chunk) => update(*chunk, &|chunk| chunk.open_tasks.clear()),
+                Entry::Failed { chunk, error } => update(*chunk, &|chunk| chunk.error = Some(error.clone())),
+            }),
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! segmill keeps an Apache Druid datasource equal to a SQL source, one time chunk at a time.
+//!
+//! `run/ingest.rs` tells the story of a load. Modules import only from the groups below their own.
+
+#![forbid(unsafe_code)]
+
+// Entry
+pub mod cli;
+
+// Flow
+pub mod run;
+
+// Steps
+pub mod ledger;
+pub mod source;
+pub mod stage;
+pub mod target;
+
+// Parts
+pub mod druid;
+pub mod segment;
+pub mod store;
+pub mod transform;
+
+// Words
+pub mod error;
+pub mod figures;
+pub mod interval;
+pub mod job;
+pub mod part;
+pub mod progress;
+pub mod schema;
+pub mod version;

@@ -1,0 +1,11 @@
+//! What a run says while it works. The entry layer decides how to show it.
+
+pub enum Event<'a> {
+    /// The run has moved on to this step.
+    Step(&'a str),
+    /// This many more rows were read.
+    Rows(usize),
+    Warning(&'a str),
+}
+
+pub type Progress<'a> = &'a (dyn Fn(Event) + Sync);

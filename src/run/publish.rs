@@ -1,0 +1,156 @@
+//! Publishes changed chunks, verifies them, and undoes those that are certainly wrong.
+
+use std::collections::BTreeMap;
+
+use super::Run;
+use super::decide::Change;
+use super::report::{Done, Ending, Stopwatch};
+use crate::druid::Segment;
+use crate::error::{Error, Kind, Result};
+use crate::interval::Interval;
+use crate::ledger::{Event, Ledger};
+use crate::target::{Survey, Verdict};
+use crate::version::{Staged, Version};
+
+impl Run<'_> {
+    pub(super) async fn publish(
+        &self,
+        ledger: &mut Ledger,
+        before: &Survey,
+        changes: Vec<Change>,
+        watch: &mut Stopwatch<'_>,
+    ) -> Vec<Done> {
+        if changes.is_empty() {
+            return Vec::new();
+        }
+        let versions: Vec<&Staged> = changes.iter().map(|change| &change.staged).collect();
+        watch.step("publishing");
+        let sent = self.send(ledger, before, &versions).await;
+        watch.step("verifying");
+        let mut verdicts = match self.verdicts(before, &versions, &sent).await {
+            Ok(verdicts) => verdicts,
+            Err(error) => {
+                return changes.iter().map(|change| Done::failed(change.staged.chunk, error.clone())).collect();
+            }
+        };
+
+        let verified = verdicts.iter().filter(|(_, verdict)| matches!(verdict, Verdict::Verified(_)));
+        if let Err(error) = self.target.retire(before, verified.map(|(&chunk, _)| chunk)).await {
+            self.warn(&format!(
+                "the old segments are hidden but still marked used, until the Coordinator retires them: {error}"
+            ));
+        }
+        let mut done = Vec::new();
+        for change in changes {
+            let chunk = change.staged.chunk;
+            let failed = |error: Error| Ending::Failed { error, restored: None };
+            let ending = match verdicts.remove(&chunk).expect("every version has a verdict") {
+                Verdict::Verified(proof) => Ending::Published(proof.into_version(change.staged, change.number)),
+                Verdict::NotPublished => failed(sent.clone().err().unwrap_or_else(|| self.unread(&change.staged))),
+                Verdict::Unknown(error) => failed(error.context(chunk)),
+                Verdict::NeverLoaded(segments) => {
+                    failed(self.withdraw(ledger, before, &segments, never_loaded(chunk)).await)
+                }
+                Verdict::Mismatch { segments, differences } => {
+                    let error = Error::data(format!("{chunk} failed verification: {}", differences.join("; ")));
+                    self.undo(ledger, before, change.previous, &segments, error).await
+                }
+            };
+            done.push(Done { chunk, ending });
+        }
+        done
+    }
+
+    /// Each task's id is in the ledger before Druid hears of it, so that a later run can settle it.
+    async fn send(&self, ledger: &mut Ledger, before: &Survey, versions: &[&Staged]) -> Result<()> {
+        self.target.publish(before, versions, async |chunks| self.announce(ledger, chunks).await).await
+    }
+
+    async fn announce(&self, ledger: &mut Ledger, chunks: Vec<Interval>) -> Result<String> {
+        let id = format!("segmill_{}_{}_{}", self.job.datasource, self.id, ledger.records() + 1);
+        ledger.append(&self.id, self.now(), Event::Task { id: id.clone(), chunks }).await?;
+        Ok(id)
+    }
+
+    /// A failed task may have published all the same, so Druid is asked either way.
+    async fn verdicts(
+        &self,
+        before: &Survey,
+        versions: &[&Staged],
+        sent: &Result<()>,
+    ) -> Result<BTreeMap<Interval, Verdict>> {
+        match sent {
+            // Any new segments are the other run's.
+            Err(error) if error.kind == Kind::Busy => Err(error.clone()),
+            _ => self.target.verify(before, versions).await.map_err(|error| sent.clone().err().unwrap_or(error)),
+        }
+    }
+
+    /// Publishes the previous version again, which leaves no gap. With none, withdraws the new segments.
+    async fn undo(
+        &self,
+        ledger: &mut Ledger,
+        before: &Survey,
+        previous: Option<Version>,
+        new: &[Segment],
+        error: Error,
+    ) -> Ending {
+        let mut error = error;
+        if let Some(previous) = previous {
+            let number = previous.number;
+            match self.republish(ledger, previous).await {
+                Ok(restored) => {
+                    return Ending::Failed {
+                        error: error.note(format!("Version {number} is served again.")),
+                        restored: Some(restored),
+                    };
+                }
+                Err(cause) if cause.is_passing() || cause.kind == Kind::Busy => {
+                    let error = cause.context(format!("{error}\nPublishing version {number} again did not finish"));
+                    return Ending::Failed { error, restored: None };
+                }
+                Err(cause) => error = error.note(format!("Version {number} could not be published again: {cause}")),
+            }
+        }
+        Ending::Failed { error: self.withdraw(ledger, before, new, error).await, restored: None }
+    }
+
+    async fn republish(&self, ledger: &mut Ledger, Version { number, staged, .. }: Version) -> Result<Version> {
+        self.restage(&staged).await?;
+        let before = self.target.survey(&[staged.chunk]).await?;
+        let sent = self.send(ledger, &before, &[&staged]).await;
+        match self.verdicts(&before, &[&staged], &sent).await?.remove(&staged.chunk) {
+            Some(Verdict::Verified(proof)) => Ok(proof.into_version(staged, number)),
+            Some(Verdict::NotPublished) => Err(sent.err().unwrap_or_else(|| self.unread(&staged))),
+            _ => Err(Error::unavailable("it could not be verified either")),
+        }
+    }
+
+    /// Gives the error, with what became of the chunk.
+    async fn withdraw(&self, ledger: &mut Ledger, before: &Survey, new: &[Segment], error: Error) -> Error {
+        let chunk = new[0].interval;
+        let withdrawn = async {
+            ledger.check_uncontested(chunk).await?;
+            self.target.withdraw(before, chunk, new).await
+        };
+        match withdrawn.await {
+            Ok(()) => error.note("The new segments were withdrawn, and Druid keeps the rows that it had."),
+            Err(cause) => cause.context(format!("{error}\nWithdrawing the new segments did not finish")),
+        }
+    }
+
+    /// Why a task can succeed and publish nothing.
+    fn unread(&self, staged: &Staged) -> Error {
+        match staged.files.first() {
+            Some(file) => Error::usage(format!("Druid's task found no rows in {}", self.store.address(&file.key)))
+                .note("Druid's workers must be able to read the store: use S3, or a folder that they see at the same path.")
+                .note("Druid is unchanged."),
+            None => Error::unavailable(format!("Druid's task did not clear {}: run again", staged.chunk)),
+        }
+    }
+}
+
+fn never_loaded(chunk: Interval) -> Error {
+    Error::unavailable(format!("no Historical loaded the new segments of {chunk} within `load_timeout`"))
+        .note("Check that `deep_storage` is a place that Druid's Historicals can read, and that they have room.")
+}

@@ -1,0 +1,153 @@
+//! How each chunk of a run ended, for the ledger and for the user.
+
+use std::time::Instant;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use crate::error::{Error, excerpt};
+use crate::interval::Interval;
+use crate::ledger::Entry;
+use crate::progress::{Event, Progress};
+use crate::version::Version;
+
+pub(super) struct Done {
+    pub chunk: Interval,
+    pub ending: Ending,
+}
+
+pub(super) enum Ending {
+    Published(Version),
+    /// A new version that Druid cannot tell from the one it serves.
+    Stored(Version),
+    Unchanged(Version),
+    Empty,
+    Failed {
+        error: Error,
+        restored: Option<Version>,
+    },
+}
+
+impl Done {
+    pub fn failed(chunk: Interval, error: Error) -> Self {
+        Self { chunk, ending: Ending::Failed { error, restored: None } }
+    }
+
+    pub fn keeps_files(&self) -> bool {
+        matches!(self.ending, Ending::Published(_) | Ending::Stored(_))
+    }
+
+    pub fn into_entries(self) -> Vec<Entry> {
+        match self.ending {
+            Ending::Published(version) | Ending::Stored(version) => vec![Entry::Version(version)],
+            Ending::Unchanged(_) | Ending::Empty => vec![Entry::Checked(self.chunk)],
+            Ending::Failed { error, restored } => {
+                let failed = Entry::Failed { chunk: self.chunk, error: excerpt(&error.message, 600) };
+                restored.map(Entry::Version).into_iter().chain([failed]).collect()
+            }
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Loaded,
+    Unchanged,
+    Cleared,
+    Empty,
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ChunkReport {
+    pub interval: Interval,
+    pub outcome: Outcome,
+    pub rows: u64,
+    pub version: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
+    #[serde(skip)]
+    pub error: Option<Error>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub chunks: Vec<ChunkReport>,
+    /// The time spent in each step.
+    pub seconds: IndexMap<&'static str, f64>,
+}
+
+impl Report {
+    pub(super) fn new(done: &[Done]) -> Self {
+        let chunk = |done: &Done| {
+            let (outcome, version, error) = match &done.ending {
+                Ending::Published(version) if version.staged.rows() == 0 => (Outcome::Cleared, Some(version), None),
+                Ending::Published(version) => (Outcome::Loaded, Some(version), None),
+                Ending::Stored(version) | Ending::Unchanged(version) => (Outcome::Unchanged, Some(version), None),
+                Ending::Empty => (Outcome::Empty, None, None),
+                Ending::Failed { error, .. } => (Outcome::Failed, None, Some(error.clone())),
+            };
+            ChunkReport {
+                interval: done.chunk,
+                outcome,
+                rows: version.map_or(0, |version| version.staged.rows()),
+                version: version.map(|version| version.number),
+                digest: version.map(|version| format!("{:032x}", version.staged.digest.stored)),
+                error,
+            }
+        };
+        let mut chunks: Vec<ChunkReport> = done.iter().map(chunk).collect();
+        chunks.sort_by_key(|chunk| chunk.interval);
+        Self { chunks, seconds: IndexMap::new() }
+    }
+
+    /// The first chunk's failure, with the messages of any that failed differently.
+    pub fn error(&self) -> Option<Error> {
+        const SHOWN: usize = 5;
+        let mut errors: Vec<&Error> = self.chunks.iter().filter_map(|chunk| chunk.error.as_ref()).collect();
+        errors.dedup();
+        errors.into_iter().take(SHOWN).cloned().reduce(Error::note)
+    }
+
+    pub(super) fn any_succeeded(&self) -> bool {
+        self.chunks.iter().any(|chunk| chunk.error.is_none())
+    }
+
+    /// Fails every chunk that had not failed already.
+    pub(super) fn fail(&mut self, error: Error) {
+        for chunk in self.chunks.iter_mut().filter(|chunk| chunk.error.is_none()) {
+            (chunk.outcome, chunk.error) = (Outcome::Failed, Some(error.clone()));
+        }
+    }
+
+    pub(super) fn timed(self, mut watch: Stopwatch) -> Self {
+        watch.stop();
+        Self { seconds: watch.seconds, ..self }
+    }
+}
+
+/// Announces each step, and times it.
+pub(super) struct Stopwatch<'a> {
+    progress: Progress<'a>,
+    running: Option<(&'static str, Instant)>,
+    seconds: IndexMap<&'static str, f64>,
+}
+
+impl<'a> Stopwatch<'a> {
+    pub fn new(progress: Progress<'a>) -> Self {
+        Self { progress, running: None, seconds: IndexMap::new() }
+    }
+
+    pub fn step(&mut self, name: &'static str) {
+        self.stop();
+        (self.progress)(Event::Step(name));
+        self.running = Some((name, Instant::now()));
+    }
+
+    fn stop(&mut self) {
+        if let Some((name, started)) = self.running.take() {
+            *self.seconds.entry(name).or_default() += started.elapsed().as_millis() as f64 / 1000.0;
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! One connection in a read-only transaction.
+
+use std::time::Duration;
+
+use backon::{ExponentialBuilder, Retryable};
+use chrono_tz::Tz;
+use secrecy::ExposeSecret;
+use tokio::runtime::Runtime;
+use tokio_postgres::error::{DbError, SqlState};
+use tokio_postgres::{Client, Config};
+
+use super::tls::TlsOptions;
+use crate::error::{Error, Result, with_causes};
+use crate::job::Postgres;
+
+pub struct Session {
+    pub client: Client,
+    /// The socket is read on the thread that decodes it, which saves a hand-over for every few rows.
+    runtime: Runtime,
+}
+
+impl Session {
+    /// Joins the given snapshot, or takes a new one.
+    pub fn begin(database: &Postgres, zone: Tz, snapshot: Option<&str>) -> Result<Self> {
+        let (url, tls) = TlsOptions::take_from(database.url.expose_secret(), &database.folder)?;
+        let mut config: Config = url.parse().map_err(|error| Error::usage(with_causes(&error)))?;
+        config.ssl_mode(tls.mode()).keepalives_idle(Duration::from_mins(1));
+        config.connect_timeout(config.get_connect_timeout().copied().unwrap_or(Duration::from_secs(10)));
+        config.application_name(config.get_application_name().unwrap_or("segmill").to_owned());
+        if let (None, Ok(password)) = (config.get_password(), std::env::var("PGPASSWORD")) {
+            config.password(password);
+        }
+        let connector = tls.connector()?;
+
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::unavailable)?;
+        let tries = if snapshot.is_some() { 0 } else { 3 };
+        let backoff =
+            ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_jitter().with_max_times(tries);
+        let connect = async || config.connect(connector.clone()).await.map_err(failure);
+        let (client, connection) = runtime.block_on(connect.retry(backoff).when(Error::is_passing))?;
+        runtime.spawn(connection);
+
+        // In the job's zone, a query's own time arithmetic gives the same answer on every server.
+        let mut begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;".to_owned();
+        begin.extend(snapshot.map(|id| format!("SET TRANSACTION SNAPSHOT '{}';", id.replace('\'', "''"))));
+        begin +=
+            &format!("SET LOCAL TimeZone = '{zone}'; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres;");
+        runtime.block_on(client.batch_execute(&begin)).map_err(failure)?;
+        Ok(Self { client, runtime })
+    }
+
+    pub fn run<T>(&self, work: impl Future<Output = T>) -> T {
+        self.runtime.block_on(work)
+    }
+
+    /// It can be joined for as long as this session lasts.
+    pub fn export_snapshot(&self) -> Result<String> {
+        Ok(self.run(self.client.query_one("SELECT pg_export_snapshot()", &[])).map_err(failure)?.get(0))
+    }
+}
+
+pub fn failure(error: tokio_postgres::Error) -> Error {
+    let Some(reply) = error.as_db_error() else {
+        let message = format!("PostgreSQL: {}", with_causes(&error));
+        let is_setup =
+            ["invalid configuration", "certificate", "does not support TLS"].iter().any(|text| message.contains(text));
+        return if is_setup { Error::usage(message) } else { Error::unavailable(message) };
+    };
+    let message = format!("PostgreSQL: {}", describe(reply));
+    // The classes are those of "PostgreSQL Error Codes" in its manual.
+    match &reply.code().code()[..2] {
+        "0A" | "28" | "3D" | "3F" | "42" => Error::usage(message),
+        _ if *reply.code() == SqlState::READ_ONLY_SQL_TRANSACTION => Error::usage(message).note("segmill only reads."),
+        "21" | "22" | "P0" => Error::data(message),
+        _ => Error::unavailable(message),
+    }
+}
+
+fn describe(reply: &DbError) -> String {
+    [Some(reply.message()), reply.detail(), reply.hint()].into_iter().flatten().collect::<Vec<_>>().join(". ")
+}

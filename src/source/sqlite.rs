@@ -1,0 +1,154 @@
+//! SQLite: one read-only connection, in one transaction.
+
+use std::cmp::Ordering;
+use std::iter::once;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use chrono::DateTime;
+use rusqlite::config::DbConfig;
+use rusqlite::types::ValueRef;
+use rusqlite::{ErrorCode, OpenFlags};
+
+use super::sql::{self, Template};
+use super::{Connection, Reading, Sink, Statement, span};
+use crate::error::{Error, Result, excerpt};
+use crate::interval::{Interval, iso};
+use crate::job::{Job, Relation};
+use crate::schema::{Schema, TimeFormat};
+use crate::transform::{Pinner, Scalar, Window, instant_of};
+
+/// SQLite has no time type. Text that is compared under this collation is compared as the time it spells.
+const TIME_COLLATION: &str = "segmill_time";
+
+struct Sqlite {
+    connection: rusqlite::Connection,
+    /// Text that a bound was compared with and that is no time. A collation cannot fail a query itself.
+    incomparable: Arc<OnceLock<Error>>,
+}
+
+pub fn open(path: &Path, job: &Job, chunks: &[Interval]) -> Result<Reading> {
+    let sqlite = Sqlite::open(path, &job.schema)?;
+    let whole = Window::Filter(span(chunks));
+    let sources = match &job.source.relation {
+        Relation::Table(table) => vec![(format!("SELECT * FROM {}", sql::quote(table)), whole)],
+        Relation::Query(query) => {
+            let template = Template::new(query);
+            let render = |chunk| template.render(chunk, |instant| literal(instant, &job.schema));
+            if template.has_bounds() {
+                refuse_digit_patterns(&job.schema)?;
+                chunks.iter().map(|&chunk| (render(chunk), Window::Promised(chunk))).collect()
+            } else {
+                vec![(render(span(chunks)), whole)]
+            }
+        }
+    };
+    let columns = {
+        let described = sqlite.connection.prepare(&sources[0].0).map_err(failure)?;
+        let names: Vec<&str> = described.column_names().collect();
+        let positions = sql::find_columns(&job.schema, &job.source.relation, &names)?;
+        positions.into_iter().map(|position| sql::quote(names[position])).collect::<Vec<_>>().join(", ")
+    };
+    let statement = |(source, window): (String, Window)| {
+        let from = match &job.source.relation {
+            Relation::Table(table) => sql::quote(table),
+            Relation::Query(_) => sql::subquery(&source),
+        };
+        Statement { sql: format!("SELECT {columns} FROM {from}"), window }
+    };
+    Ok(Reading { statements: sources.into_iter().map(statement).collect(), connections: vec![Box::new(sqlite)] })
+}
+
+fn literal(millis: i64, schema: &Schema) -> String {
+    match schema.time().format {
+        Some(TimeFormat::Epoch { unit_micros }) => format!("({})", millis * 1000 / unit_micros),
+        _ => format!("('{}' COLLATE {TIME_COLLATION})", iso(millis)),
+    }
+}
+
+/// Times such as 2026030110 may be held as integers, which SQLite ranks below all text without consulting a collation.
+fn refuse_digit_patterns(schema: &Schema) -> Result<()> {
+    let Some(TimeFormat::Pattern { text, items }) = &schema.time().format else { return Ok(()) };
+    let mut sample = String::new();
+    let written = DateTime::UNIX_EPOCH.format_with_items(items.iter()).write_to(&mut sample);
+    if written.is_ok() && sample.parse::<f64>().is_ok() {
+        return Err(Error::usage(format!(
+            "SQLite cannot compare times written as `{text}` with {{{{start}}}} and {{{{end}}}}: \
+             remove them, and segmill filters the rows itself"
+        )));
+    }
+    Ok(())
+}
+
+impl Sqlite {
+    fn open(path: &Path, schema: &Schema) -> Result<Self> {
+        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let connection = rusqlite::Connection::open_with_flags(path, flags).map_err(failure)?;
+        connection.busy_timeout(Duration::from_secs(30)).map_err(failure)?;
+        // Otherwise a misspelt "column" is taken for a string, and loads as one.
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_DQS_DML, false).map_err(failure)?;
+
+        let incomparable = Arc::new(OnceLock::new());
+        let (noted, format, zone) = (incomparable.clone(), schema.time().format.clone(), schema.zone);
+        let instant = move |text: &str| {
+            let value = Scalar::Text(text);
+            let instant = instant_of(&value, None, zone).or_else(|_| instant_of(&value, format.as_ref(), zone));
+            let complain =
+                |why| Error::data(format!("the query compares {:?} with a time bound: {why}", excerpt(text, 80)));
+            instant.map_err(|why| noted.get_or_init(|| complain(why)).clone()).ok()
+        };
+        let compare = move |a: &str, b: &str| -> Ordering { instant(a).cmp(&instant(b)) };
+        connection.create_collation(TIME_COLLATION, compare).map_err(failure)?;
+        connection.execute_batch("BEGIN").map_err(failure)?;
+        Ok(Self { connection, incomparable })
+    }
+}
+
+impl Connection for Sqlite {
+    fn read(&mut self, sql: &str, pinner: &mut Pinner, sink: Sink) -> Result<()> {
+        let mut statement = self.connection.prepare(sql).map_err(failure)?;
+        let columns = statement.column_count();
+        let mut rows = statement.raw_query();
+        let mut bytes = 0;
+        while let Some(row) = rows.next().map_err(failure)? {
+            if !pinner.admit(&scalar(row.get_ref_unwrap(0))) {
+                continue;
+            }
+            for column in 1..columns {
+                let value = row.get_ref_unwrap(column);
+                bytes += if let ValueRef::Text(text) | ValueRef::Blob(text) = value { text.len() } else { 8 };
+                pinner.extend(column, once(scalar(value)));
+            }
+            if pinner.rows() == Pinner::FRAME_ROWS || bytes >= Pinner::FRAME_BYTES {
+                sink(pinner.take_frame()?)?;
+                bytes = 0;
+            }
+        }
+        self.incomparable.get().cloned().map_or_else(|| sink(pinner.take_frame()?), Err)
+    }
+}
+
+fn scalar(value: ValueRef) -> Scalar {
+    match value {
+        ValueRef::Null => Scalar::Null,
+        ValueRef::Integer(value) => Scalar::Int(value),
+        ValueRef::Real(value) => Scalar::Float(value),
+        ValueRef::Text(bytes) => Scalar::utf8(bytes),
+        ValueRef::Blob(bytes) => Scalar::Bytes(bytes),
+    }
+}
+
+fn failure(error: rusqlite::Error) -> Error {
+    let message = match &error {
+        rusqlite::Error::SqlInputError { msg, .. } => format!("SQLite: {msg}"),
+        other => format!("SQLite: {other}"),
+    };
+    match error.sqlite_error_code() {
+        Some(
+            ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked | ErrorCode::SystemIoFailure | ErrorCode::DiskFull,
+        ) => Error::unavailable(message),
+        Some(ErrorCode::DatabaseCorrupt) => Error::data(message),
+        _ => Error::usage(message),
+    }
+}

@@ -1,0 +1,101 @@
+//! Sorts one reader's rows into chunks, and decides when a chunk's rows make a file.
+
+use std::collections::BTreeMap;
+
+use polars_core::frame::DataFrame;
+
+use crate::error::Result;
+use crate::interval::Interval;
+use crate::schema::Schema;
+use crate::transform::{PartBuilder, Pinner, Stored};
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    rows: usize,
+    bytes: usize,
+}
+
+impl Limits {
+    /// Keeps a segment well inside the format's 2 GiB.
+    const MAX_BYTES: usize = 700 << 20;
+    /// Keeps a JSON file, where every repeat of a string is written out, well inside what an upload can take.
+    const MAX_TEXT_BYTES: usize = 4 << 30;
+
+    /// A reader's memory holds the part that is filling, the one being encoded, and room to work on that one.
+    pub fn new(reader_memory: usize, rows: usize) -> Self {
+        Self {
+            rows: rows.min(PartBuilder::MAX_ROWS - Pinner::FRAME_ROWS),
+            bytes: (reader_memory / 100 * 42).min(Self::MAX_BYTES),
+        }
+    }
+
+    pub fn exceeded_by(self, builders: &[&PartBuilder]) -> bool {
+        let total = |measure: fn(&PartBuilder) -> usize| builders.iter().map(|builder| measure(builder)).sum::<usize>();
+        total(PartBuilder::rows) >= self.rows
+            || total(PartBuilder::bytes) >= self.bytes
+            || total(PartBuilder::text_bytes) >= Self::MAX_TEXT_BYTES
+    }
+}
+
+pub struct Cutter<'a> {
+    schema: &'a Schema,
+    chunks: &'a [Interval],
+    limits: Limits,
+    /// By position in `chunks`.
+    open: BTreeMap<usize, PartBuilder>,
+    open_bytes: usize,
+}
+
+impl<'a> Cutter<'a> {
+    pub fn new(schema: &'a Schema, chunks: &'a [Interval], limits: Limits) -> Self {
+        Self { schema, chunks, limits, open: BTreeMap::new(), open_bytes: 0 }
+    }
+
+    /// Takes a frame whose rows all lie in the chunks, and hands each part that is now full to `emit`.
+    pub fn push(&mut self, frame: &DataFrame, emit: &impl Fn(usize, PartBuilder) -> Result<()>) -> Result<()> {
+        let stored = Stored::new(self.schema, frame)?;
+        let chunk_of = |time: i64| self.chunks.partition_point(|chunk| chunk.end <= time);
+        let Some(first) = stored.times.first().map(|&time| chunk_of(time)) else { return Ok(()) };
+        if stored.times.iter().all(|&time| self.chunks[first].holds(time)) {
+            self.append(first, &stored, None, emit)?;
+        } else {
+            let mut rows_by_chunk = BTreeMap::<usize, Vec<usize>>::new();
+            stored
+                .times
+                .iter()
+                .enumerate()
+                .for_each(|(row, &time)| rows_by_chunk.entry(chunk_of(time)).or_default().push(row));
+            rows_by_chunk.iter().try_for_each(|(&chunk, rows)| self.append(chunk, &stored, Some(rows), emit))?;
+        }
+        while self.open_bytes > self.limits.bytes
+            && let Some((&largest, _)) = self.open.iter().max_by_key(|(_, builder)| builder.bytes())
+        {
+            self.close(largest, emit)?;
+        }
+        Ok(())
+    }
+
+    pub fn into_rest(self) -> BTreeMap<usize, PartBuilder> {
+        self.open
+    }
+
+    fn append(
+        &mut self,
+        chunk: usize,
+        stored: &Stored,
+        rows: Option<&[usize]>,
+        emit: &impl Fn(usize, PartBuilder) -> Result<()>,
+    ) -> Result<()> {
+        self.open_bytes -= self.open.get(&chunk).map_or(0, PartBuilder::bytes);
+        let builder = self.open.entry(chunk).or_insert_with(|| PartBuilder::new(self.schema));
+        builder.append(stored, rows);
+        self.open_bytes += builder.bytes();
+        if self.limits.exceeded_by(&[builder]) { self.close(chunk, emit) } else { Ok(()) }
+    }
+
+    fn close(&mut self, chunk: usize, emit: &impl Fn(usize, PartBuilder) -> Result<()>) -> Result<()> {
+        let builder = self.open.remove(&chunk).expect("the chunk is open");
+        self.open_bytes -= builder.bytes();
+        emit(chunk, builder)
+    }
+}

@@ -1,0 +1,95 @@
+//! Objects in an S3 bucket or a folder, behind one set of calls.
+
+mod folder;
+mod s3;
+mod upload;
+
+use std::path::PathBuf;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+
+pub use upload::{Upload, Uploads};
+
+use crate::error::Result;
+use crate::job::Location;
+
+/// How many small requests to have under way at once.
+pub const PARALLEL_REQUESTS: usize = 16;
+
+#[derive(Clone)]
+pub enum Store {
+    Folder(folder::Folder),
+    S3(s3::S3),
+}
+
+/// Where another program finds an object.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Address {
+    Path(PathBuf),
+    Object { bucket: String, key: String },
+}
+
+impl Store {
+    pub async fn open(location: &Location) -> Self {
+        match location {
+            Location::Folder(root) => Self::Folder(folder::Folder { root: root.clone() }),
+            Location::S3(bucket) => Self::S3(s3::S3::connect(bucket).await),
+        }
+    }
+
+    pub fn address(&self, key: &str) -> Address {
+        match self {
+            Self::Folder(folder) => Address::Path(folder.root.join(key)),
+            Self::S3(s3) => Address::Object { bucket: s3.bucket.clone(), key: s3.full_key(key) },
+        }
+    }
+
+    pub async fn get(&self, key: &str) -> Result<Option<Bytes>> {
+        match self {
+            Self::Folder(folder) => folder.get(key).await,
+            Self::S3(s3) => s3.get(key).await,
+        }
+    }
+
+    /// Writes an object only if there is none, and says whether it did.
+    ///
+    /// The bytes must be unique to the caller: after a lost reply, they are how it knows its own write.
+    pub async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
+        let created = match self {
+            Self::Folder(folder) => folder.create(key, bytes.clone()).await?,
+            Self::S3(s3) => s3.create(key, bytes.clone()).await?,
+        };
+        Ok(created || self.get(key).await? == Some(bytes))
+    }
+
+    /// The first `limit` names in a folder of the store that sort after `after`.
+    pub async fn list(&self, folder: &str, after: &str, limit: usize) -> Result<Vec<String>> {
+        match self {
+            Self::Folder(root) => root.list(folder, after, limit).await,
+            Self::S3(s3) => s3.list(folder, after, limit).await,
+        }
+    }
+
+    /// An object that does not exist counts as deleted.
+    pub async fn delete(&self, keys: &[String]) -> Result<()> {
+        let delete = async |key| match self {
+            Self::Folder(folder) => folder.delete(key).await,
+            Self::S3(s3) => s3.delete(key).await,
+        };
+        stream::iter(keys.iter().map(String::as_str))
+            .map(delete)
+            .buffer_unordered(PARALLEL_REQUESTS)
+            .try_collect()
+            .await
+    }
+}
+
+impl std::fmt::Display for Address {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Path(path) => path.display().fmt(f),
+            Self::Object { bucket, key } => write!(f, "s3://{bucket}/{key}"),
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Publishes staged versions to Druid, and proves that it serves them.
+
+mod direct;
+mod indexer;
+mod survey;
+mod verify;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde_json::Value;
+
+pub use survey::Survey;
+pub use verify::{Verdict, Verified};
+
+use crate::druid::{Druid, Segment, TaskState, noop_task};
+use crate::error::{Error, Result};
+use crate::interval::Interval;
+use crate::job::{Engine, Job};
+use crate::part::Part;
+use crate::store::Store;
+use crate::version::Staged;
+use direct::Direct;
+use indexer::Indexer;
+
+/// Long enough for a holder task that a crash left, or the end of a small load.
+const SETTLE_PATIENCE: Duration = Duration::from_secs(15);
+
+/// Records that a task which may change these chunks is about to be submitted, and gives its id.
+pub trait Journal: AsyncFnMut(Vec<Interval>) -> Result<String> {}
+
+impl<F: AsyncFnMut(Vec<Interval>) -> Result<String>> Journal for F {}
+
+pub struct Target {
+    druid: Druid,
+    builder: Builder,
+}
+
+/// Who builds the segments.
+enum Builder {
+    Indexer(Indexer),
+    Direct(Box<Direct>),
+}
+
+impl Target {
+    pub async fn new(job: &Job, store: &Store, run: &str, memory: usize) -> Result<Self> {
+        let builder = match job.engine {
+            Engine::Indexer => Builder::Indexer(Indexer { store: store.clone() }),
+            Engine::Direct => Builder::Direct(Box::new(Direct::new(job, run, memory).await?)),
+        };
+        Ok(Self { druid: Druid::new(&job.druid, &job.datasource)?, builder })
+    }
+
+    /// The most rows that this engine wants in one staged file.
+    pub fn file_rows(&self) -> usize {
+        match self.builder {
+            Builder::Indexer(_) => indexer::FILE_ROWS,
+            Builder::Direct(_) => direct::SEGMENT_ROWS,
+        }
+    }
+
+    /// Whether publishing needs the rows themselves, through [`Self::take`], and not only their files.
+    pub fn needs_rows(&self) -> bool {
+        matches!(self.builder, Builder::Direct(_))
+    }
+
+    /// Offers the rows of a staged file. It blocks.
+    pub fn take(&self, chunk: Interval, part: Part) -> Result<()> {
+        match &self.builder {
+            Builder::Indexer(_) => Ok(()),
+            Builder::Direct(direct) => direct.build(chunk, part),
+        }
+    }
+
+    /// Refuses a cluster that would not keep these chunks exactly, before any row is read.
+    pub async fn check(&self, chunks: &[Interval]) -> Result<()> {
+        let engine = async {
+            match &self.builder {
+                Builder::Indexer(_) => Ok(()),
+                Builder::Direct(direct) => direct.check(&self.druid).await,
+            }
+        };
+        let (merges_nulls, rules, ()) =
+            tokio::try_join!(self.druid.merges_null_and_empty(), self.druid.rules(), engine)?;
+        if merges_nulls {
+            return Err(Error::data(
+                "Druid is in its legacy null mode, where a null price reads as 0 and null equals ''",
+            )
+            .note("Set druid.generic.useDefaultValueForNull=false on every Druid service."));
+        }
+        // Druid applies its rules by the real clock.
+        let now = chrono::Utc::now();
+        match chunks.iter().find_map(|&chunk| Some((chunk, rules.discarding(chunk, now)?))) {
+            Some((chunk, rule)) => {
+                Err(Error::data(format!("Druid would never serve {chunk}, because of its retention rule {rule}"))
+                    .note("Widen the datasource's rules, or leave that time out of --interval."))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Makes sure that none of an earlier run's tasks can publish from now on.
+    pub async fn settle(&self, tasks: BTreeSet<String>) -> Result<()> {
+        for id in tasks {
+            // Taking an id that was never submitted makes Druid refuse it, should it still arrive.
+            if self.druid.task_state(&id).await? == TaskState::Unknown {
+                self.druid.submit(&noop_task(&id, &self.druid.datasource, Duration::from_millis(1))).await?;
+            }
+            if self.druid.await_task(&id, SETTLE_PATIENCE).await? == TaskState::Running {
+                return Err(Error::busy(format!(
+                    "Druid's task {id} is still loading this interval: let it end, then run again"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Even after an error, some chunks may be published. Only [`Self::verify`] can tell.
+    pub async fn publish(&self, before: &Survey, versions: &[&Staged], journal: impl Journal) -> Result<()> {
+        match &self.builder {
+            Builder::Indexer(indexer) => indexer.publish(&self.druid, versions, journal).await,
+            Builder::Direct(direct) => direct.publish(&self.druid, &before.timeline, versions, journal).await,
+        }
+    }
+
+    /// What publishing this version would send to Druid.
+    pub fn preview(&self, version: &Staged) -> Value {
+        match &self.builder {
+            Builder::Indexer(indexer) => indexer.preview(&self.druid, version),
+            Builder::Direct(direct) => direct.preview(version),
+        }
+    }
+
+    /// Marks unused the old segments that the verified chunks cover whole. One that reaches outside still serves rows.
+    pub async fn retire(&self, before: &Survey, verified: impl IntoIterator<Item = Interval>) -> Result<()> {
+        let replaced = Interval::union(verified);
+        let is_covered = |old: &&Segment| replaced.iter().any(|span| span.covers(old.interval));
+        self.druid.mark(&before.timeline.segments.iter().filter(is_covered).collect::<Vec<_>>(), false).await
+    }
+
+    /// Takes new segments out of use, and brings back any old ones that the Coordinator has retired meanwhile.
+    pub async fn withdraw(&self, before: &Survey, chunk: Interval, new: &[Segment]) -> Result<()> {
+        self.druid.mark(&new.iter().collect::<Vec<_>>(), false).await?;
+        self.druid.mark(&before.timeline.visible(chunk), true).await?;
+        self.await_withdrawal(chunk, new).await
+    }
+
+    /// Removes whatever was prepared for Druid and certainly not published.
+    pub async fn tidy(&self) {
+        if let Builder::Direct(direct) = &self.builder {
+            direct.discard_unpublished().await;
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Waits until the Broker answers from the new segments, then compares its figures with the staged ones.
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::{Duration, Instant};
+
+use super::{Survey, Target};
+use crate::druid::{Segment, Timeline};
+use crate::error::{Error, Result};
+use crate::interval::Interval;
+use crate::version::{Staged, Version};
+
+/// A segment that is moving between servers can be missing from one answer, so a mismatch must repeat.
+const MISMATCHES_TO_BELIEVE: u32 = 3;
+const BETWEEN_MISMATCHES: Duration = Duration::from_millis(500);
+/// How often to look whether compaction has replaced the segments being waited for.
+const BETWEEN_LISTINGS: Duration = Duration::from_secs(3);
+
+/// Proof that the Broker answered from a version with its figures. Only this module can make one.
+pub struct Verified {
+    druid_version: String,
+}
+
+impl Verified {
+    pub fn into_version(self, staged: Staged, number: u32) -> Version {
+        Version { number, druid_version: Some(self.druid_version), staged }
+    }
+}
+
+pub enum Verdict {
+    Verified(Verified),
+    /// Druid has no new segments for the chunk.
+    NotPublished,
+    /// These new segments are all served, and their figures are wrong.
+    Mismatch {
+        segments: Vec<Segment>,
+        differences: Vec<String>,
+    },
+    /// No server took these new segments in time.
+    NeverLoaded(Vec<Segment>),
+    /// Nothing is certain enough to act on.
+    Unknown(Error),
+}
+
+struct Waiting<'a> {
+    staged: &'a Staged,
+    segments: Vec<Segment>,
+    mismatches: u32,
+}
+
+impl Target {
+    /// A verdict for each version. All must have the same fields.
+    pub async fn verify(&self, before: &Survey, versions: &[&Staged]) -> Result<BTreeMap<Interval, Verdict>> {
+        let mut verdicts = BTreeMap::new();
+        let Some(span) = Interval::span(versions.iter().map(|staged| staged.chunk)) else { return Ok(verdicts) };
+        // The refresh only hurries the Coordinator along.
+        let (timeline, _) = tokio::join!(self.druid.timeline(span), self.druid.is_loaded(span, true));
+        let mut timeline = timeline?;
+        let mut waiting = BTreeMap::new();
+        for &staged in versions {
+            match published(&before.timeline, &timeline, staged.chunk) {
+                Ok(segments) => drop(waiting.insert(staged.chunk, Waiting { staged, segments, mismatches: 0 })),
+                Err(verdict) => drop(verdicts.insert(staged.chunk, verdict)),
+            }
+        }
+
+        let (started, mut listed) = (Instant::now(), Instant::now());
+        while !waiting.is_empty() && started.elapsed() < self.druid.config.load_timeout {
+            if listed.elapsed() > BETWEEN_LISTINGS {
+                (timeline, listed) = (self.druid.timeline(span).await?, Instant::now());
+            }
+            verdicts.extend(self.compare_served(&timeline, &mut waiting).await?);
+            waiting.retain(|chunk, _| !verdicts.contains_key(chunk));
+            if waiting.values().any(|waiting| waiting.mismatches > 0) {
+                tokio::time::sleep(BETWEEN_MISMATCHES).await;
+            } else if !waiting.is_empty() {
+                tokio::time::sleep(pause(started)).await;
+            }
+        }
+        for (chunk, Waiting { segments, .. }) in waiting {
+            let late =
+                format!("the Broker did not answer from the new segments within {:?}", self.druid.config.load_timeout);
+            let verdict = match self.needs_rows() && !self.druid.is_loaded(chunk, false).await? {
+                // Druid's own tasks write where it can read, so their segments are only late.
+                true => Verdict::NeverLoaded(segments),
+                false => Verdict::Unknown(Error::unavailable(late).note("Check Druid's Historicals, then run again.")),
+            };
+            verdicts.insert(chunk, verdict);
+        }
+        Ok(verdicts)
+    }
+
+    /// Compares the figures of those chunks that the Broker now answers from their new segments.
+    async fn compare_served(
+        &self,
+        timeline: &Timeline,
+        waiting: &mut BTreeMap<Interval, Waiting<'_>>,
+    ) -> Result<Vec<(Interval, Verdict)>> {
+        let intervals = Interval::union(waiting.keys().copied());
+        let served = self.druid.served(&intervals).await?;
+        let mut ready = Vec::new();
+        for (&chunk, Waiting { segments, .. }) in waiting.iter() {
+            let is_served = |segment: &&Segment| served.contains(&segment.id);
+            let successors: Vec<&Segment> = timeline.visible(chunk).into_iter().filter(|s| s.is_compacted()).collect();
+            if segments.iter().all(|segment| is_served(&segment))
+                || (!successors.is_empty() && successors.iter().all(is_served))
+            {
+                ready.push(chunk);
+            }
+        }
+        let Some(first) = ready.first() else { return Ok(Vec::new()) };
+        let mut figures = self.druid.figures(&ready, &waiting[first].staged.fields).await?;
+
+        let (mut verdicts, mut served_after) = (Vec::new(), None::<HashSet<String>>);
+        for chunk in ready {
+            let Waiting { staged, segments, mismatches } = waiting.get_mut(&chunk).expect("it was just seen");
+            let differences = staged.figures.differences(&figures.remove(&chunk).unwrap_or_default());
+            if differences.is_empty() {
+                verdicts.push((chunk, Verdict::Verified(Verified { druid_version: segments[0].version.clone() })));
+                continue;
+            }
+            if served_after.is_none() {
+                served_after = Some(self.druid.served(&intervals).await?);
+            }
+            let is_certain = |segment: &Segment| {
+                served.contains(&segment.id) && served_after.iter().any(|s| s.contains(&segment.id))
+            };
+            *mismatches = if segments.iter().all(is_certain) { *mismatches + 1 } else { 0 };
+            if *mismatches == MISMATCHES_TO_BELIEVE {
+                verdicts.push((chunk, Verdict::Mismatch { segments: segments.clone(), differences }));
+            }
+        }
+        Ok(verdicts)
+    }
+
+    /// Waits until the Broker has stopped answering from withdrawn segments.
+    pub(super) async fn await_withdrawal(&self, chunk: Interval, withdrawn: &[Segment]) -> Result<()> {
+        self.druid.is_loaded(chunk, true).await.ok();
+        let started = Instant::now();
+        while started.elapsed() < self.druid.config.load_timeout {
+            let served = self.druid.served(&[chunk]).await?;
+            if withdrawn.iter().all(|segment| !served.contains(&segment.id)) {
+                return Ok(());
+            }
+            tokio::time::sleep(pause(started)).await;
+        }
+        Err(Error::unavailable("the Broker still answers from the withdrawn segments"))
+    }
+}
+
+/// Quick at first, when the wait is a large share of a load, and gentle on a cluster that takes minutes.
+fn pause(since: Instant) -> Duration {
+    (since.elapsed() / 40).clamp(Duration::from_millis(40), Duration::from_secs(2))
+}
+
+/// The segments that this run published for a chunk.
+fn published(before: &Timeline, now: &Timeline, chunk: Interval) -> Result<Vec<Segment>, Verdict> {
+    let old: HashSet<&str> = before.overlapping(chunk).map(|segment| segment.id.as_str()).collect();
+    let is_new =
+        |segment: &&Segment| segment.interval == chunk && !segment.is_compacted() && !old.contains(segment.id.as_str());
+    let new: Vec<Segment> = now.overlapping(chunk).filter(is_new).cloned().collect();
+    let Some(version) = new.first().map(|segment| &segment.version) else { return Err(Verdict::NotPublished) };
+    let rival = now.overlapping(chunk).find(|other| other.version > *version && !other.is_compacted());
+    match rival.or(new.iter().find(|other| other.version != *version)) {
+        Some(rival) => Err(Verdict::Unknown(
+            Error::unavailable(format!("something else published {} over this chunk", rival.id))
+                .note("Stop the other loader, then run again."),
+        )),
+        None => Ok(new),
+    }
+}

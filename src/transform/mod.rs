@@ -1,0 +1,18 @@
+//! Turns a source's values into pinned frames, and frames into sorted parts. There is no I/O here.
+
+mod builder;
+mod dictionary;
+mod number;
+mod pin;
+mod scalar;
+mod stored;
+mod time;
+
+pub use builder::{PartBuilder, values_of};
+pub use pin::{Pinner, Tally, Window};
+pub use scalar::Scalar;
+pub use stored::Stored;
+pub use time::instant_of;
+
+/// Why a value does not fit its pinned type.
+type Invalid = &'static str;

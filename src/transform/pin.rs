@@ -1,0 +1,270 @@
+//! Pins a source's values into typed frames. Every source comes through here.
+
+use std::collections::BTreeMap;
+use std::mem::take;
+
+use polars_arrow::array::{MutableBinaryViewArray, MutableBooleanArray, MutablePrimitiveArray};
+use polars_core::prelude::{self as polars, DataFrame, IntoColumn, IntoSeries, TimeUnit};
+
+use super::{Invalid, Scalar, number, time};
+use crate::error::{Error, Result, excerpt};
+use crate::interval::Interval;
+use crate::schema::{Column, OnInvalid, Schema, Type};
+
+/// The time that a read is for, and what a row outside it means.
+#[derive(Debug, Clone, Copy)]
+pub enum Window {
+    /// Such rows are none of this run's business.
+    Filter(Interval),
+    /// The query was given the bounds, so such a row shows that it is wrong.
+    Promised(Interval),
+}
+
+/// What was counted rather than loaded.
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub without_time: u64,
+    /// Invalid values that became null, by column.
+    pub nulled: BTreeMap<String, u64>,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: Self) {
+        self.without_time += other.without_time;
+        other.nulled.into_iter().for_each(|(name, count)| *self.nulled.entry(name).or_default() += count);
+    }
+}
+
+/// A source offers each row's time to [`Self::admit`], then gives [`Self::extend`] the admitted rows' other values.
+pub struct Pinner<'a> {
+    schema: &'a Schema,
+    window: Window,
+    builders: Vec<Builder>,
+    /// For each row of the frame, its number in the read.
+    numbers: Vec<u64>,
+    offered: u64,
+    /// The first row of the frame that fails the run, and why. It is reported once the rest of the row is known.
+    fault: Option<(usize, String)>,
+    tally: Tally,
+}
+
+enum Builder {
+    String(MutableBinaryViewArray<str>),
+    Long(MutablePrimitiveArray<i64>),
+    Double(MutablePrimitiveArray<f64>),
+    Boolean(MutableBooleanArray),
+    Decimal(MutablePrimitiveArray<i128>),
+    Date(MutablePrimitiveArray<i32>),
+}
+
+impl<'a> Pinner<'a> {
+    /// Frames of this many rows stay in the processor's cache.
+    pub const FRAME_ROWS: usize = 2048;
+    pub const FRAME_BYTES: usize = 4 << 20;
+
+    pub fn new(schema: &'a Schema, window: Window) -> Self {
+        let builders = schema.columns.iter().map(|column| Builder::new(column.pinned, 0)).collect();
+        Self { schema, window, builders, numbers: Vec::new(), offered: 0, fault: None, tally: Tally::default() }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.numbers.len()
+    }
+
+    /// Takes a row's time, and says whether the row belongs in the frame.
+    #[inline]
+    pub fn admit(&mut self, value: &Scalar) -> bool {
+        self.offered += 1;
+        let (column, zone) = (self.schema.time(), self.schema.zone);
+        let pinned = match value {
+            Scalar::Null => Err("every row needs a time"),
+            Scalar::Unusable { why, .. } => Err(*why),
+            _ if column.pinned == Type::Date => time::date_of(value, column.format.as_ref(), zone)
+                .map(|days| (i64::from(days), time::midnight(days, zone).unwrap_or(i64::MAX))),
+            _ => time::instant_of(value, column.format.as_ref(), zone).map(|micros| (micros, micros.div_euclid(1000))),
+        };
+        match (pinned, self.window) {
+            (Ok((_, millis)), Window::Filter(window) | Window::Promised(window)) if window.holds(millis) => {}
+            (Ok(_), Window::Filter(_)) => return false,
+            (Err(_), Window::Filter(_)) if *value == Scalar::Null => {
+                self.tally.without_time += 1;
+                return false;
+            }
+            (Ok(_), Window::Promised(window)) => self.refuse_time(format!(
+                "the query returned a row outside {window}: `{}` is {value}\n\
+                 Keep the query to `>= {{{{start}}}}` and `< {{{{end}}}}`",
+                column.name
+            )),
+            (Err(why), _) => self.refuse_time(complaint(column, value, why)),
+        }
+        let pinned = pinned.ok().map(|(pinned, _)| pinned);
+        match &mut self.builders[0] {
+            Builder::Long(micros) => micros.push(pinned),
+            Builder::Date(days) => days.push(pinned.map(|days| days as i32)),
+            _ => unreachable!("the time column is a timestamp or a date"),
+        }
+        self.numbers.push(self.offered);
+        true
+    }
+
+    #[cold]
+    fn refuse_time(&mut self, message: String) {
+        self.fault.get_or_insert((self.numbers.len(), message));
+    }
+
+    /// Appends values to a column other than the time.
+    #[inline]
+    pub fn extend<'v>(&mut self, column: usize, values: impl Iterator<Item = Scalar<'v>>) {
+        let (builder, column, zone) = (&mut self.builders[column], &self.schema.columns[column], self.schema.zone);
+        let format = column.format.as_ref();
+        let mut judge = Judge { column, row: builder.rows(), fault: &mut self.fault, tally: &mut self.tally };
+        match (builder, column.pinned) {
+            (Builder::String(out), _) => values.for_each(|value| match value {
+                Scalar::Text(text) => out.push(judge.pin(&value, |_| Ok(text))),
+                _ => out.push(judge.pin(&value, |value| Ok(value.to_string()))),
+            }),
+            (Builder::Long(out), Type::Timestamp) => {
+                values.for_each(|value| out.push(judge.pin(&value, |value| time::instant_of(value, format, zone))));
+            }
+            (Builder::Long(out), _) => values.for_each(|value| out.push(judge.pin(&value, number::long))),
+            (Builder::Double(out), _) => {
+                values.for_each(|value| out.push(judge.pin(&value, |value| number::double(value, column.round))));
+            }
+            (Builder::Boolean(out), _) => values.for_each(|value| out.push(judge.pin(&value, Scalar::boolean))),
+            (Builder::Decimal(out), Type::Decimal { precision, scale, form }) => values.for_each(|value| {
+                out.push(judge.pin(&value, |value| number::decimal(value, precision, scale, form, column.round)));
+            }),
+            (Builder::Decimal(_), _) => unreachable!("a builder follows its column's type"),
+            (Builder::Date(out), _) => {
+                values.for_each(|value| out.push(judge.pin(&value, |value| time::date_of(value, format, zone))));
+            }
+        }
+    }
+
+    /// The rows pinned since the last frame.
+    pub fn take_frame(&mut self) -> Result<DataFrame> {
+        let numbers = take(&mut self.numbers);
+        let columns = self.builders.iter_mut().zip(&self.schema.columns).map(|(builder, column)| {
+            std::mem::replace(builder, Builder::new(column.pinned, numbers.len())).finish(column)
+        });
+        let frame = DataFrame::new(numbers.len(), columns.collect())?;
+        match self.fault.take() {
+            None => Ok(frame),
+            Some((row, message)) => {
+                let (cause, remedy) = message.split_once('\n').unwrap_or((&message, "Fix the value in the source"));
+                Err(Error::data(format!(
+                    "{cause}\nThis is row {} of the read: {}\n{remedy}.",
+                    numbers[row],
+                    show(&frame, row)
+                )))
+            }
+        }
+    }
+
+    pub fn into_tally(self) -> Tally {
+        self.tally
+    }
+}
+
+/// Applies a column's policy on invalid values.
+struct Judge<'a> {
+    column: &'a Column,
+    row: usize,
+    fault: &'a mut Option<(usize, String)>,
+    tally: &'a mut Tally,
+}
+
+impl Judge<'_> {
+    #[inline(always)]
+    fn pin<'v, T>(&mut self, value: &Scalar<'v>, convert: impl FnOnce(&Scalar<'v>) -> Result<T, Invalid>) -> Option<T> {
+        self.row += 1;
+        let pinned = match value {
+            Scalar::Null => return None,
+            Scalar::Unusable { why, .. } => Err(*why),
+            _ => convert(value),
+        };
+        pinned.inspect_err(|why| self.refuse(value, why)).ok()
+    }
+
+    #[cold]
+    fn refuse(&mut self, value: &Scalar, why: Invalid) {
+        const REMEDY: &str = "Fix the value, pin another type, or set `on_invalid = \"null\"` on the column";
+        match self.column.on_invalid {
+            OnInvalid::Null => *self.tally.nulled.entry(self.column.name.clone()).or_default() += 1,
+            OnInvalid::Fail => {
+                self.fault
+                    .get_or_insert_with(|| (self.row - 1, format!("{}\n{REMEDY}", complaint(self.column, value, why))));
+            }
+        }
+    }
+}
+
+fn complaint(column: &Column, value: &Scalar, why: Invalid) -> String {
+    let shown = excerpt(&value.to_string(), 80);
+    let shown = if let Scalar::Text(_) = value { format!("{shown:?}") } else { shown };
+    format!("column `{}`: {shown} is not a valid {}: {why}", column.name, column.pinned)
+}
+
+/// Enough of a row to find it in the source.
+fn show(frame: &DataFrame, row: usize) -> String {
+    let cells = frame.columns().iter().filter_map(|column| {
+        let shown = match column.get(row).ok()? {
+            polars::AnyValue::Null => return None,
+            polars::AnyValue::Datetime(micros, ..) => Scalar::Instant(micros).to_string(),
+            polars::AnyValue::Date(days) => Scalar::Date(days).to_string(),
+            polars::AnyValue::Decimal(units, _, scale) => number::decimal_text(units, scale as u32),
+            polars::AnyValue::String(text) => format!("{:?}", excerpt(text, 40)),
+            polars::AnyValue::Float64(value) => value.to_string(),
+            other => other.to_string(),
+        };
+        Some(format!("{} = {shown}", column.name()))
+    });
+    cells.take(6).collect::<Vec<_>>().join(", ")
+}
+
+impl Builder {
+    fn new(pinned: Type, rows: usize) -> Self {
+        match pinned {
+            Type::String => Self::String(MutableBinaryViewArray::with_capacity(rows)),
+            Type::Long | Type::Timestamp => Self::Long(MutablePrimitiveArray::with_capacity(rows)),
+            Type::Double => Self::Double(MutablePrimitiveArray::with_capacity(rows)),
+            Type::Boolean => Self::Boolean(MutableBooleanArray::with_capacity(rows)),
+            Type::Decimal { .. } => Self::Decimal(MutablePrimitiveArray::with_capacity(rows)),
+            Type::Date => Self::Date(MutablePrimitiveArray::with_capacity(rows)),
+        }
+    }
+
+    fn rows(&self) -> usize {
+        use polars_arrow::array::MutableArray;
+        match self {
+            Self::String(array) => array.len(),
+            Self::Long(array) => array.len(),
+            Self::Double(array) => array.len(),
+            Self::Boolean(array) => array.len(),
+            Self::Decimal(array) => array.len(),
+            Self::Date(array) => array.len(),
+        }
+    }
+
+    fn finish(self, column: &Column) -> polars::Column {
+        use polars::{BooleanChunked, Float64Chunked, Int32Chunked, Int64Chunked, Int128Chunked, StringChunked};
+        let name = column.name.as_str().into();
+        let series = match (self, column.pinned) {
+            (Self::String(array), _) => StringChunked::with_chunk(name, array.freeze()).into_series(),
+            (Self::Long(array), Type::Timestamp) => {
+                Int64Chunked::with_chunk(name, array.freeze()).into_datetime(TimeUnit::Microseconds, None).into_series()
+            }
+            (Self::Long(array), _) => Int64Chunked::with_chunk(name, array.freeze()).into_series(),
+            (Self::Double(array), _) => Float64Chunked::with_chunk(name, array.freeze()).into_series(),
+            (Self::Boolean(array), _) => BooleanChunked::with_chunk(name, array.freeze()).into_series(),
+            (Self::Decimal(array), Type::Decimal { precision, scale, .. }) => {
+                Int128Chunked::with_chunk(name, array.freeze())
+                    .into_decimal_unchecked(precision as usize, scale as usize)
+                    .into_series()
+            }
+            (Self::Decimal(_), _) => unreachable!("a builder follows its column's type"),
+            (Self::Date(array), _) => Int32Chunked::with_chunk(name, array.freeze()).into_date().into_series(),
+        };
+        series.into_column()
+    }
+}
