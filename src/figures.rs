@@ -5,13 +5,13 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use polars_arrow::array::PrimitiveArray;
+use polars_arrow::array::{Array, PrimitiveArray};
 use polars_arrow::types::NativeType;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
 
-use crate::part::{Coded, Part, Values};
-use crate::schema::{Field, Kind};
+use crate::part::{NULL_ID, Packed, Part, Values};
+use crate::schema::Kind;
 
 /// The row count, and figures for each field that Druid holds.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,11 +25,20 @@ pub struct Figures {
 impl Figures {
     pub fn of(part: &Part) -> Self {
         let mut figures = Self { rows: part.rows() as u64, ..Self::default() };
-        for (field, values) in part.columns.iter().filter(|(field, _)| field.loaded) {
-            figures.non_null.insert(field.name.clone(), (values.rows() - values.null_count()) as u64);
-            if let Values::Long(array) = values {
-                figures.sums.insert(field.name.clone(), array.values().iter().fold(0, |sum, &v| v.wrapping_add(sum)));
+        for column in part.columns.iter().filter(|column| column.field.loaded) {
+            let (mut nulls, mut sum) = (0, 0);
+            for rows in part.ranges(Part::CACHED_ROWS) {
+                nulls += match column.unpack(rows) {
+                    Values::Long(array) => {
+                        sum = array.values_iter().fold(sum, |sum, value| value.wrapping_add(sum));
+                        array.null_count()
+                    }
+                    Values::Double(array) => array.null_count(),
+                    Values::String { ids, .. } => ids.iter().filter(|&&id| id == NULL_ID).count(),
+                };
             }
+            figures.non_null.insert(column.field.name.clone(), (part.rows() - nulls) as u64);
+            figures.sums.extend((column.field.kind == Kind::Long).then(|| (column.field.name.clone(), sum)));
         }
         figures
     }
@@ -78,14 +87,12 @@ pub struct Digest {
 
 impl Digest {
     pub fn of(part: &Part) -> Self {
-        const CACHED_ROWS: usize = 4096;
         let (loaded, hidden): (Vec<_>, Vec<_>) =
-            part.columns.iter().map(|(field, values)| Cells::new(field, values)).partition(|cells| cells.loaded);
+            part.columns.iter().map(Cells::new).partition(|cells| cells.column.field.loaded);
         let total = |rows: &[u64]| rows.iter().fold(0, |sum, row| xxh3_128(&row.to_le_bytes()).wrapping_add(sum));
         let mut digest = Self::default();
-        for start in (0..part.rows()).step_by(CACHED_ROWS) {
-            let range = start..part.rows().min(start + CACHED_ROWS);
-            let rows = &mut [0; CACHED_ROWS][..range.len()];
+        for range in part.ranges(Part::CACHED_ROWS) {
+            let rows = &mut [0; Part::CACHED_ROWS][..range.len()];
             loaded.iter().for_each(|cells| cells.add_to(rows, range.clone()));
             let loaded = total(rows);
             hidden.iter().for_each(|cells| cells.add_to(rows, range.clone()));
@@ -102,47 +109,42 @@ impl Digest {
 
 /// Hashes the values of one field.
 struct Cells<'a> {
-    values: &'a Values,
-    loaded: bool,
+    column: &'a Packed,
     seed: u64,
     entry_hashes: Vec<u64>,
 }
 
 impl<'a> Cells<'a> {
-    fn new(field: &Field, values: &'a Values) -> Self {
-        let kind = match field.kind {
+    fn new(column: &'a Packed) -> Self {
+        let kind = match column.field.kind {
             Kind::Long => "long",
             Kind::Double => "double",
             Kind::String => "string",
         };
-        let seed = xxh3_64(format!("{kind}:{}", field.name).as_bytes());
-        let mut entry_hashes = Vec::new();
-        if let Values::String(coded) = values {
-            entry_hashes.extend(coded.dictionary.values_iter().map(|entry| xxh3_64_with_seed(entry.as_bytes(), seed)));
-            entry_hashes[Coded::NULL as usize] = 0;
-        }
-        Self { values, loaded: field.loaded, seed, entry_hashes }
+        let seed = xxh3_64(format!("{kind}:{}", column.field.name).as_bytes());
+        let mut entry_hashes: Vec<u64> =
+            column.dictionary.values_iter().map(|entry| xxh3_64_with_seed(entry.as_bytes(), seed)).collect();
+        entry_hashes[NULL_ID as usize] = 0;
+        Self { column, seed, entry_hashes }
     }
 
     fn add_to(&self, rows: &mut [u64], range: Range<usize>) {
-        match self.values {
-            Values::Long(array) => self.add_numbers(rows, array, range),
-            Values::Double(array) => self.add_numbers(rows, array, range),
-            Values::String(coded) => {
-                for (row, &id) in rows.iter_mut().zip(&coded.ids[range]) {
-                    *row = row.wrapping_add(self.entry_hashes[id as usize]);
-                }
+        match self.column.unpack(range) {
+            Values::Long(array) => self.add_numbers(rows, &array),
+            Values::Double(array) => self.add_numbers(rows, &array),
+            Values::String { ids, .. } => {
+                rows.iter_mut().zip(ids).for_each(|(row, id)| *row = row.wrapping_add(self.entry_hashes[id as usize]));
             }
         }
     }
 
-    fn add_numbers<T: NativeType>(&self, rows: &mut [u64], array: &PrimitiveArray<T>, range: Range<usize>) {
+    fn add_numbers<T: NativeType>(&self, rows: &mut [u64], array: &PrimitiveArray<T>) {
         let hash = |value: &T| xxh3_64_with_seed(value.to_le_bytes().as_ref(), self.seed);
-        let cells = rows.iter_mut().zip(&array.values()[range.clone()]);
+        let cells = rows.iter_mut().zip(array.values_iter());
         match array.validity() {
             None => cells.for_each(|(row, value)| *row = row.wrapping_add(hash(value))),
             Some(validity) => cells
-                .zip(validity.clone().sliced(range.start, range.len()).iter())
+                .zip(validity.iter())
                 .for_each(|((row, value), valid)| *row = row.wrapping_add(hash(value) * u64::from(valid))),
         }
     }

@@ -9,7 +9,7 @@ use toml::Spanned;
 
 use super::toml_file::{Keyword, TextOr, TomlFile};
 use crate::error::{Result, nearest};
-use crate::schema::{Column, DecimalForm, OnInvalid, Schema, Type};
+use crate::schema::{Column, DecimalForm, OnInvalid, Schema, TIME_FIELD, Type};
 
 pub type Columns = IndexMap<String, Spanned<TextOr<Options>>>;
 
@@ -31,20 +31,20 @@ pub fn schema(file: &TomlFile, written: Columns, time: &Spanned<String>, zone: T
         return Err(file.error(time.span(), format!("`{time}` is not in [columns]; did you mean `{meant}`?")));
     }
     let (first, rest): (Vec<_>, Vec<_>) = written.into_iter().partition(|(name, _)| name == time.get_ref());
-    let mut schema = Schema { columns: Vec::new(), zone };
+    let mut columns = Vec::new();
     let mut owners = HashMap::new();
     for (position, (name, options)) in first.into_iter().chain(rest).enumerate() {
         let span = options.span();
         let refuse = |why: String| file.error(span.clone(), format!("column `{name}`: {why}"));
         let column = column(&name, options.into_inner()).map_err(refuse)?;
         if position == 0 { check_time(&column) } else { check_name(&name) }.map_err(|why| refuse(why.to_owned()))?;
-        schema.columns.push(column);
-        let field = schema.field(position).name;
+        let field = if position == 0 { TIME_FIELD.to_owned() } else { column.field().name };
+        columns.push(column);
         if let Some(owner) = owners.insert(field.clone(), name.clone()) {
             return Err(refuse(format!("it and `{owner}` would both be `{field}` in Druid: rename one in a query")));
         }
     }
-    Ok(schema)
+    Ok(Schema::new(columns, zone))
 }
 
 fn column(name: &str, written: TextOr<Options>) -> Result<Column, String> {

@@ -22,7 +22,7 @@ pub struct DryRun {
 pub async fn dry_run(job: &Job, chunks: &[Interval], options: Options) -> Result<DryRun> {
     let run = Run::new(job, options, &|_| {}).await?;
     let statements = tokio::task::block_in_place(|| Reading::open(job, chunks).map(|reading| reading.statements))?;
-    let mut version = Staged::empty(chunks[0], job.schema.fields(), job.format);
+    let mut version = Staged::empty(chunks[0], job.schema.fields().to_vec(), job.format);
     let key = stage::file_key(job, chunks[0], &run.id, 0);
     version.files.push(StagedFile { key, rows: 0, bytes: 0, checksum: String::new() });
     Ok(DryRun {

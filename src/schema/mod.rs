@@ -2,6 +2,7 @@
 
 mod column;
 
+use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 
 pub use column::{Column, DecimalForm, OnInvalid, TimeFormat, Type};
@@ -12,7 +13,8 @@ pub const TIME_FIELD: &str = "__time";
 #[derive(Debug, Clone)]
 pub struct Schema {
     pub columns: Vec<Column>,
-    pub zone: chrono_tz::Tz,
+    pub zone: Tz,
+    fields: Vec<Field>,
 }
 
 /// The only three types that every Druid release reads alike.
@@ -36,36 +38,41 @@ pub struct Field {
 }
 
 impl Schema {
+    pub fn new(columns: Vec<Column>, zone: Tz) -> Self {
+        let mut fields: Vec<Field> =
+            columns.iter().flat_map(|column| [Some(column.field()), column.micros_field()]).flatten().collect();
+        fields[0].name = TIME_FIELD.to_owned();
+        Self { columns, zone, fields }
+    }
+
     pub fn time(&self) -> &Column {
         &self.columns[0]
     }
 
-    /// The field that holds a column in the form Druid wants.
-    pub fn field(&self, column: usize) -> Field {
-        let Column { name, pinned, load, index, .. } = &self.columns[column];
-        let (name, kind) = match pinned {
-            _ if column == 0 => (TIME_FIELD.to_owned(), Kind::Long),
-            Type::String | Type::Decimal { form: DecimalForm::String, .. } => (name.clone(), Kind::String),
-            Type::Double | Type::Decimal { form: DecimalForm::Double, .. } => (name.clone(), Kind::Double),
+    /// Every field of a staged file, `__time` first.
+    pub fn fields(&self) -> &[Field] {
+        &self.fields
+    }
+}
+
+impl Column {
+    /// The field that holds this column in the form Druid wants.
+    pub fn field(&self) -> Field {
+        let name = self.name.clone();
+        let (name, kind) = match self.pinned {
+            Type::String | Type::Decimal { form: DecimalForm::String, .. } => (name, Kind::String),
+            Type::Double | Type::Decimal { form: DecimalForm::Double, .. } => (name, Kind::Double),
             Type::Decimal { scale, form: DecimalForm::Long, .. } => (format!("{name}_e{scale}"), Kind::Long),
-            Type::Long | Type::Boolean | Type::Timestamp | Type::Date => (name.clone(), Kind::Long),
+            Type::Long | Type::Boolean | Type::Timestamp | Type::Date => (name, Kind::Long),
         };
-        Field { name, kind, loaded: *load, indexed: *index && kind == Kind::String }
+        Field { name, kind, loaded: self.load, indexed: self.index && kind == Kind::String }
     }
 
     /// For a timestamp, the field that keeps the microseconds past Druid's millisecond. Null stands for none.
-    pub fn micros_field(&self, column: usize) -> Option<Field> {
-        let Column { name, pinned, .. } = &self.columns[column];
-        let field = || Field { name: format!("__micros_{name}"), kind: Kind::Long, loaded: false, indexed: false };
-        (*pinned == Type::Timestamp).then(field)
-    }
-
-    /// Every field of a staged file, `__time` first.
-    pub fn fields(&self) -> Vec<Field> {
-        (0..self.columns.len())
-            .flat_map(|column| [Some(self.field(column)), self.micros_field(column)])
-            .flatten()
-            .collect()
+    fn micros_field(&self) -> Option<Field> {
+        let field =
+            || Field { name: format!("__micros_{}", self.name), kind: Kind::Long, loaded: false, indexed: false };
+        (self.pinned == Type::Timestamp).then(field)
     }
 }
 

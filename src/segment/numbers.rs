@@ -28,7 +28,7 @@ pub fn write_longs(out: &mut Vec<u8>, array: &PrimitiveArray<i64>) {
 fn write_nulls(out: &mut Vec<u8>, array: &dyn Array) {
     if let Some(validity) = array.validity().filter(|_| array.has_nulls()) {
         let rows: Vec<u32> = (!validity).true_idx_iter().map(|row| row as u32).collect();
-        put_sized(out, |out| bitmap::write(out, &rows));
+        put_sized(out, |out| bitmap::Writer::default().write(out, &rows));
     }
 }
 

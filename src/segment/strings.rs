@@ -5,19 +5,18 @@ use polars_arrow::array::Utf8ViewArray;
 use super::blocks::{Blocks, MAX_BLOCK_BYTES};
 use super::indexed::List;
 use super::{bitmap, int, put_descriptor};
-use crate::part::Coded;
+use crate::part::NULL_ID;
 
 const NO_BITMAP_INDEX: usize = 4;
 
-pub fn write(out: &mut Vec<u8>, coded: Coded, indexed: bool) {
-    let Coded { dictionary, ids } = coded;
-    let mut order = druid_order(&dictionary);
-    if ids.contains(&Coded::NULL) {
-        order.insert(0, Coded::NULL);
+pub fn write(out: &mut Vec<u8>, dictionary: &Utf8ViewArray, mut ids: Vec<u32>, indexed: bool) {
+    let mut order = druid_order(dictionary);
+    if ids.contains(&NULL_ID) {
+        order.insert(0, NULL_ID);
     }
     let mut ranks = vec![0; dictionary.len()];
     order.iter().zip(0..).for_each(|(&id, rank)| ranks[id as usize] = rank);
-    let ids: Vec<u32> = ids.iter().map(|&id| ranks[id as usize]).collect();
+    ids.iter_mut().for_each(|id| *id = ranks[*id as usize]);
 
     put_descriptor(out, "STRING", "stringDictionary");
     out.push(2);
@@ -25,7 +24,7 @@ pub fn write(out: &mut Vec<u8>, coded: Coded, indexed: bool) {
     let mut list = List::new(out, order.len(), true);
     for &id in &order {
         match id {
-            Coded::NULL => list.push_null(),
+            NULL_ID => list.push_null(),
             _ => list.push(|out| out.extend_from_slice(dictionary.value(id as usize).as_bytes())),
         }
     }
@@ -76,9 +75,9 @@ fn write_bitmaps(out: &mut Vec<u8>, ids: &[u32], entries: usize) {
         next[id as usize] += 1;
     }
     let mut list = List::new(out, entries, false);
-    let mut start = 0;
+    let (mut writer, mut start) = (bitmap::Writer::default(), 0);
     for end in next {
-        list.push(|out| bitmap::write(out, &rows[start..end as usize]));
+        list.push(|out| writer.write(out, &rows[start..end as usize]));
         start = end as usize;
     }
 }
@@ -89,10 +88,8 @@ mod tests {
 
     #[test]
     fn a_small_column_has_the_bytes_that_druid_writes() {
-        let coded =
-            Coded { dictionary: Utf8ViewArray::from_slice_values(["", "bc", "a"]), ids: vec![1, 0, 2, 1].into() };
         let mut out = Vec::new();
-        write(&mut out, coded, true);
+        write(&mut out, &Utf8ViewArray::from_slice_values(["", "bc", "a"]), vec![1, 0, 2, 1], true);
         let expected = super::super::hex(
             "02 00000000
              01 01 0000001f 00000003 00000004 00000009 0000000f ffffffff 00000000 61 00000000 6263

@@ -9,6 +9,9 @@ use crate::interval::Interval;
 use crate::schema::Schema;
 use crate::transform::{PartBuilder, Pinner, Stored};
 
+/// A part that reaches this many rows, with no other chunk beside it, is given room for all that it may hold.
+const LIKELY_TO_FILL: usize = 50_000;
+
 #[derive(Clone, Copy)]
 pub struct Limits {
     rows: usize,
@@ -25,12 +28,13 @@ impl Limits {
     pub fn new(reader_memory: usize, rows: usize) -> Self {
         Self {
             rows: rows.min(PartBuilder::MAX_ROWS - Pinner::FRAME_ROWS),
-            bytes: (reader_memory / 100 * 42).min(Self::MAX_BYTES),
+            bytes: (reader_memory / 100 * 36).min(Self::MAX_BYTES),
         }
     }
 
-    pub fn exceeded_by(self, builders: &[&PartBuilder]) -> bool {
-        let total = |measure: fn(&PartBuilder) -> usize| builders.iter().map(|builder| measure(builder)).sum::<usize>();
+    pub fn exceeded_by<'b>(self, builders: &[&PartBuilder<'b>]) -> bool {
+        let total =
+            |measure: fn(&PartBuilder<'b>) -> usize| builders.iter().map(|builder| measure(builder)).sum::<usize>();
         total(PartBuilder::rows) >= self.rows
             || total(PartBuilder::bytes) >= self.bytes
             || total(PartBuilder::text_bytes) >= Self::MAX_TEXT_BYTES
@@ -42,7 +46,7 @@ pub struct Cutter<'a> {
     chunks: &'a [Interval],
     limits: Limits,
     /// By position in `chunks`.
-    open: BTreeMap<usize, PartBuilder>,
+    open: BTreeMap<usize, PartBuilder<'a>>,
     open_bytes: usize,
 }
 
@@ -52,16 +56,16 @@ impl<'a> Cutter<'a> {
     }
 
     /// Takes a frame whose rows all lie in the chunks, and hands each part that is now full to `emit`.
-    pub fn push(&mut self, frame: &DataFrame, emit: &impl Fn(usize, PartBuilder) -> Result<()>) -> Result<()> {
+    pub fn push(&mut self, frame: &DataFrame, emit: &impl Fn(usize, PartBuilder<'a>) -> Result<()>) -> Result<()> {
         let stored = Stored::new(self.schema, frame)?;
         let chunk_of = |time: i64| self.chunks.partition_point(|chunk| chunk.end <= time);
-        let Some(first) = stored.times.first().map(|&time| chunk_of(time)) else { return Ok(()) };
-        if stored.times.iter().all(|&time| self.chunks[first].holds(time)) {
+        let Some(first) = stored.times().first().map(|&time| chunk_of(time)) else { return Ok(()) };
+        if stored.times().iter().all(|&time| self.chunks[first].holds(time)) {
             self.append(first, &stored, None, emit)?;
         } else {
             let mut rows_by_chunk = BTreeMap::<usize, Vec<usize>>::new();
             stored
-                .times
+                .times()
                 .iter()
                 .enumerate()
                 .for_each(|(row, &time)| rows_by_chunk.entry(chunk_of(time)).or_default().push(row));
@@ -75,7 +79,7 @@ impl<'a> Cutter<'a> {
         Ok(())
     }
 
-    pub fn into_rest(self) -> BTreeMap<usize, PartBuilder> {
+    pub fn into_rest(self) -> BTreeMap<usize, PartBuilder<'a>> {
         self.open
     }
 
@@ -84,16 +88,21 @@ impl<'a> Cutter<'a> {
         chunk: usize,
         stored: &Stored,
         rows: Option<&[usize]>,
-        emit: &impl Fn(usize, PartBuilder) -> Result<()>,
+        emit: &impl Fn(usize, PartBuilder<'a>) -> Result<()>,
     ) -> Result<()> {
         self.open_bytes -= self.open.get(&chunk).map_or(0, PartBuilder::bytes);
-        let builder = self.open.entry(chunk).or_insert_with(|| PartBuilder::new(self.schema));
+        let is_alone = self.open.len() == 1;
+        let builder = self.open.entry(chunk).or_insert_with(|| PartBuilder::new(self.schema.fields()));
+        let rows_before = builder.rows();
         builder.append(stored, rows);
+        if is_alone && (rows_before..builder.rows()).contains(&LIKELY_TO_FILL) {
+            builder.reserve(self.limits.rows.min(self.limits.bytes / self.schema.columns.len()) + Pinner::FRAME_ROWS);
+        }
         self.open_bytes += builder.bytes();
         if self.limits.exceeded_by(&[builder]) { self.close(chunk, emit) } else { Ok(()) }
     }
 
-    fn close(&mut self, chunk: usize, emit: &impl Fn(usize, PartBuilder) -> Result<()>) -> Result<()> {
+    fn close(&mut self, chunk: usize, emit: &impl Fn(usize, PartBuilder<'a>) -> Result<()>) -> Result<()> {
         let builder = self.open.remove(&chunk).expect("the chunk is open");
         self.open_bytes -= builder.bytes();
         emit(chunk, builder)

@@ -45,7 +45,7 @@ pub struct Stager<'a> {
     on_part: OnPart<'a>,
     files_begun: AtomicUsize,
     staged: Mutex<Vec<Staged>>,
-    leftovers: Mutex<BTreeMap<usize, Vec<PartBuilder>>>,
+    leftovers: Mutex<BTreeMap<usize, Vec<PartBuilder<'a>>>>,
 }
 
 impl<'a> Stager<'a> {
@@ -56,8 +56,9 @@ impl<'a> Stager<'a> {
         uploads: &'a Uploads,
         on_part: OnPart<'a>,
     ) -> Self {
-        let staged =
-            Mutex::new(chunks.iter().map(|&chunk| Staged::empty(chunk, job.schema.fields(), job.format)).collect());
+        let staged = Mutex::new(
+            chunks.iter().map(|&chunk| Staged::empty(chunk, job.schema.fields().to_vec(), job.format)).collect(),
+        );
         Self { job, chunks, settings, uploads, on_part, files_begun: 0.into(), staged, leftovers: Mutex::default() }
     }
 
@@ -88,10 +89,10 @@ impl<'a> Stager<'a> {
         let next = || self.leftovers.lock().expect("no holder panics").pop_first();
         let write_leftovers = || {
             while let Some((chunk, builders)) = next() {
-                let mut joined = PartBuilder::new(&self.job.schema);
+                let mut joined = PartBuilder::new(self.job.schema.fields());
                 for builder in builders {
                     if joined.rows() > 0 && self.limits().exceeded_by(&[&joined, &builder]) {
-                        self.write(chunk, std::mem::replace(&mut joined, PartBuilder::new(&self.job.schema)))?;
+                        self.write(chunk, std::mem::replace(&mut joined, PartBuilder::new(self.job.schema.fields())))?;
                     }
                     joined.absorb(builder);
                 }
@@ -111,7 +112,7 @@ impl<'a> Stager<'a> {
     }
 
     fn write(&self, chunk: usize, rows: PartBuilder) -> Result<()> {
-        let part = rows.finish(&self.job.schema);
+        let part = rows.finish();
         let number = self.files_begun.fetch_add(1, Ordering::Relaxed);
         let key = file_key(self.job, self.chunks[chunk], self.settings.run, number);
 
@@ -147,9 +148,14 @@ pub async fn read(store: &Store, staged: &Staged, file: &StagedFile) -> Result<P
     if format!("{:016x}", xxh3_64(&bytes)) != file.checksum {
         return Err(damaged("has changed since it was written"));
     }
-    tokio::task::block_in_place(|| match staged.format {
-        Format::Parquet => parquet::read(bytes, &staged.fields),
-        Format::Json => json::read(&bytes[..], &staged.fields),
-        Format::JsonGzip => json::read(flate2::read::GzDecoder::new(&bytes[..]), &staged.fields),
+    tokio::task::block_in_place(|| {
+        let mut rows = PartBuilder::new(&staged.fields);
+        let sink = &mut |stored| rows.append(&stored, None);
+        match staged.format {
+            Format::Parquet => parquet::read(bytes, &staged.fields, sink),
+            Format::Json => json::read(&bytes[..], &staged.fields, sink),
+            Format::JsonGzip => json::read(flate2::read::GzDecoder::new(&bytes[..]), &staged.fields, sink),
+        }?;
+        Ok(rows.finish())
     })
 }

@@ -1,24 +1,24 @@
 //! Parts as Parquet files of 64-bit integers, doubles and strings, compressed with Snappy.
 
 use std::io::{Cursor, Write};
-use std::ops::Range;
 
 use bytes::Bytes;
-use polars_arrow::array::{Array, DictionaryArray, PrimitiveArray, Utf8ViewArray};
+use polars_arrow::array::{Array, DictionaryArray, PrimitiveArray, Utf8ViewArray, new_null_array};
 use polars_arrow::bitmap::Bitmap;
+use polars_arrow::compute::concatenate::concatenate;
 use polars_arrow::datatypes::{ArrowDataType, ArrowSchema, Field as ArrowField};
-use polars_arrow::record_batch::RecordBatchT;
 use polars_buffer::Buffer;
-use polars_core::prelude::{CompatLevel, Series};
-use polars_parquet::read::{BasicDecompressor, column_iter_to_arrays, get_page_iterator, read_metadata};
+use polars_core::error::{PolarsError, PolarsResult};
+use polars_parquet::read::{BasicDecompressor, ParquetError, column_iter_to_arrays, get_page_iterator, read_metadata};
 use polars_parquet::write::{
-    CompressionOptions, Encoding, FileWriter, StatisticsOptions, Version, WriteOptions, row_group_iter,
+    CompressionOptions, Compressor, DynIter, DynStreamingIterator, Encoding, FallibleStreamingIterator, FileWriter,
+    StatisticsOptions, Version, WriteOptions, array_to_columns,
 };
 
 use crate::error::{Error, Result};
-use crate::part::{Coded, Part, Values};
+use crate::part::{NULL_ID, Packed, Part, Values};
 use crate::schema::{Field, Kind};
-use crate::transform::values_of;
+use crate::transform::{Stored, StoredColumn};
 
 /// Druid holds a whole row group in memory.
 const MAX_GROUP_ROWS: usize = 1 << 20;
@@ -31,19 +31,21 @@ pub fn write(part: &Part, out: impl Write) -> Result<()> {
         compression: CompressionOptions::Snappy,
         data_page_size: Some(256 << 10),
     };
-    let schema: ArrowSchema = part.columns.iter().map(|(field, _)| arrow_field(field)).collect();
+    let schema: ArrowSchema = part.columns.iter().map(|column| arrow_field(&column.field)).collect();
     let mut writer = FileWriter::try_new(out, schema, options)?;
     let types = writer.parquet_schema().fields().to_vec();
-    let group_rows = group_rows(part);
-    for start in (0..part.rows()).step_by(group_rows) {
-        let rows = start..part.rows().min(start + group_rows);
-        let (arrays, encodings): (Vec<_>, Vec<_>) =
-            part.columns.iter().map(|(_, values)| encode(values, rows.clone())).collect::<Result<_>>()?;
-        let fields = part.columns.iter().zip(&arrays);
-        let schema =
-            fields.map(|((field, _), array)| ArrowField::new(field.name.as_str().into(), array.dtype().clone(), true));
-        let batch = RecordBatchT::try_new(rows.len(), ArrowSchema::from_iter(schema).into(), arrays)?;
-        writer.write(rows.len() as u64, row_group_iter(batch, encodings.into(), types.clone(), options))?;
+    for rows in part.ranges(group_rows(part)) {
+        // The writer pulls the columns one by one, so only one is unpacked at a time.
+        let columns = part.columns.iter().zip(&types).map(|(column, parquet_type)| {
+            let (array, encoding) = encode(column.unpack(rows.clone()))?;
+            let pages = array_to_columns(array, parquet_type.clone(), options, &[encoding])?.remove(0);
+            let pages =
+                DynIter::new(pages.map(|page| page.map_err(|error| ParquetError::OutOfSpec(error.to_string()))));
+            Ok(DynStreamingIterator::new(
+                Compressor::new(pages, options.compression, Vec::new()).map_err(PolarsError::from),
+            ))
+        });
+        writer.write(rows.len() as u64, DynIter::new(columns))?;
     }
     writer.end(Some(Vec::new()))?;
     Ok(())
@@ -60,65 +62,61 @@ fn arrow_field(field: &Field) -> ArrowField {
 
 /// Groups of equal size, so that none is left with a few rows and a whole dictionary.
 fn group_rows(part: &Part) -> usize {
-    let width = |values: &Values| match values {
-        Values::String(Coded { dictionary, .. }) => 4 + dictionary.total_bytes_len() / dictionary.len(),
-        _ => 8,
-    };
-    let row_bytes: usize = part.columns.iter().map(|(_, values)| width(values)).sum();
+    let width = |Packed { dictionary, .. }: &Packed| 8 + dictionary.total_bytes_len() / dictionary.len();
+    let row_bytes: usize = part.columns.iter().map(width).sum();
     let groups = part.rows().div_ceil((MAX_GROUP_BYTES / row_bytes).clamp(1, MAX_GROUP_ROWS));
     part.rows().div_ceil(groups.max(1)).max(1)
 }
 
-fn encode(values: &Values, rows: Range<usize>) -> Result<(Box<dyn Array>, Vec<Encoding>)> {
-    let (array, encoding) = match values {
-        Values::Long(array) => (array.clone().sliced(rows.start, rows.len()).boxed(), Encoding::DeltaBinaryPacked),
-        Values::Double(array) => (array.clone().sliced(rows.start, rows.len()).boxed(), Encoding::Plain),
-        Values::String(Coded { dictionary, ids }) => {
-            let ids = ids.clone().sliced(rows);
-            let validity = ids
-                .contains(&Coded::NULL)
-                .then(|| Bitmap::from_trusted_len_iter(ids.iter().map(|&id| id != Coded::NULL)));
-            // Each group repeats the whole dictionary, which pays only when values repeat within the group.
-            if dictionary.len() <= ids.len() / 2 {
-                let keys = PrimitiveArray::new(ArrowDataType::UInt32, ids, validity);
-                (
-                    DictionaryArray::try_from_keys(keys, dictionary.clone().boxed(), false)?.boxed(),
-                    Encoding::RleDictionary,
-                )
-            } else {
-                let strings = Utf8ViewArray::from_slice_values(
-                    ids.iter().map(|&id| dictionary.value(id as usize)).collect::<Vec<_>>(),
-                );
-                (strings.with_validity(validity).boxed(), Encoding::Plain)
-            }
-        }
+fn encode(values: Values) -> PolarsResult<(Box<dyn Array>, Encoding)> {
+    let (dictionary, ids) = match values {
+        Values::Long(array) => return Ok((array.boxed(), Encoding::DeltaBinaryPacked)),
+        Values::Double(array) => return Ok((array.boxed(), Encoding::Plain)),
+        Values::String { dictionary, ids } => (dictionary, ids),
     };
-    Ok((array, vec![encoding]))
+    let validity = ids.contains(&NULL_ID).then(|| Bitmap::from_trusted_len_iter(ids.iter().map(|&id| id != NULL_ID)));
+    // Each group repeats the whole dictionary, which pays only when values repeat within the group.
+    if dictionary.len() <= ids.len() / 2 {
+        let keys = PrimitiveArray::from_vec(ids).with_validity(validity);
+        return Ok((
+            DictionaryArray::try_from_keys(keys, dictionary.clone().boxed(), false)?.boxed(),
+            Encoding::RleDictionary,
+        ));
+    }
+    let strings =
+        Utf8ViewArray::from_slice_values(ids.iter().map(|&id| dictionary.value(id as usize)).collect::<Vec<_>>());
+    Ok((strings.with_validity(validity).boxed(), Encoding::Plain))
 }
 
-pub fn read(bytes: Bytes, fields: &[Field]) -> Result<Part> {
+/// Gives the rows a group at a time. A field that the file lacks is null.
+pub fn read(bytes: Bytes, fields: &[Field], sink: &mut dyn FnMut(Stored)) -> Result<()> {
     let metadata = read_metadata(&mut Cursor::new(&bytes))?;
     let bytes = Buffer::from(Vec::from(bytes));
-    let mut columns = Vec::new();
-    for field in fields {
-        let mut arrays = Vec::new();
-        for column in
-            metadata.row_groups.iter().filter_map(|group| group.columns_under_root_iter(&field.name)).flatten()
-        {
-            let range = column.byte_range();
-            let reader = Cursor::new(bytes.clone().sliced(range.start as usize..range.end as usize));
-            let pages = BasicDecompressor::new(get_page_iterator(column, reader, Vec::new(), usize::MAX)?, Vec::new());
-            let types = vec![&column.descriptor().descriptor.primitive_type];
-            arrays.extend(column_iter_to_arrays(vec![pages], types, arrow_field(field), None)?.0);
-        }
-        match arrays.is_empty() {
-            true if field.loaded => return Err(Error::data(format!("a staged file has no column `{}`", field.name))),
-            true => {}
-            false => {
-                let whole = Series::from_arrow_chunks("".into(), arrays)?.rechunk().to_arrow(0, CompatLevel::newest());
-                columns.push((field.clone(), values_of(&*whole)?));
-            }
-        }
+    for group in &metadata.row_groups {
+        let column = |field: &Field| {
+            let array = match group.columns_under_root_iter(&field.name).and_then(|mut columns| columns.next()) {
+                None => new_null_array(arrow_field(field).dtype, group.num_rows()),
+                Some(column) => {
+                    let reader = Cursor::new(bytes.clone());
+                    let pages =
+                        BasicDecompressor::new(get_page_iterator(column, reader, Vec::new(), usize::MAX)?, Vec::new());
+                    let types = vec![&column.descriptor().descriptor.primitive_type];
+                    concatenate(
+                        &column_iter_to_arrays(vec![pages], types, arrow_field(field), None)?
+                            .0
+                            .iter()
+                            .map(|array| &**array)
+                            .collect::<Vec<_>>(),
+                    )?
+                }
+            };
+            let array = array.as_any();
+            (array.downcast_ref().cloned().map(StoredColumn::Long))
+                .or_else(|| array.downcast_ref().cloned().map(StoredColumn::Double))
+                .or_else(|| array.downcast_ref().cloned().map(StoredColumn::String))
+                .ok_or_else(|| Error::bug(format!("the staged column `{}` has an unknown type", field.name)))
+        };
+        sink(Stored { columns: fields.iter().map(column).collect::<Result<_>>()? });
     }
-    Ok(Part { columns })
+    Ok(())
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
-pub use upload::{Upload, Uploads};
+pub use upload::{PIECE_BYTES, Upload, Uploads};
 
 use crate::error::Result;
 use crate::job::Location;

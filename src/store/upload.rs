@@ -14,7 +14,7 @@ use super::Store;
 use crate::error::{Error, Result};
 
 /// Every part but the last has this size, as some stores demand. S3's 10,000 parts then allow 78 GiB.
-const PIECE_BYTES: usize = 8 << 20;
+pub const PIECE_BYTES: usize = 8 << 20;
 /// A small file counts as this much, which bounds the number of requests too.
 const LEAST_CHARGE: usize = 1 << 20;
 
@@ -76,13 +76,10 @@ impl Uploads {
         Upload { uploads: self, pieces, buffer: Vec::new(), length: 0, checksum: Xxh3::new() }
     }
 
-    /// Writes a file that is in memory already, without copying it.
-    pub fn put(&self, key: &str, mut bytes: Bytes) -> Result<()> {
-        let upload = self.begin(key);
-        while bytes.len() > PIECE_BYTES {
-            upload.send(bytes.split_to(PIECE_BYTES), false)?;
-        }
-        upload.send(bytes, true)
+    /// Writes a file that is in memory already, cut into pieces of [`PIECE_BYTES`].
+    pub fn put(&self, key: &str, pieces: Vec<Vec<u8>>) -> Result<()> {
+        let (upload, count) = (self.begin(key), pieces.len());
+        pieces.into_iter().zip(1..).try_for_each(|(piece, number)| upload.send(piece.into(), number == count))
     }
 
     /// Waits until every finished file is on the store.

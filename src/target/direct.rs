@@ -16,7 +16,7 @@ use crate::job::Job;
 use crate::part::Part;
 use crate::schema::dimensions;
 use crate::segment;
-use crate::store::{Address, Store, Uploads};
+use crate::store::{Address, PIECE_BYTES, Store, Uploads};
 use crate::version::Staged;
 
 /// A little over the five million that Druid advises, so that a reader's share of a round number is not cut in two.
@@ -72,9 +72,9 @@ impl Direct {
     }
 
     pub fn build(&self, chunk: Interval, part: Part) -> Result<()> {
-        let segment = segment::write(part, chunk)?;
+        let segment = segment::write(part, chunk, PIECE_BYTES)?;
         let key = self.key(chunk, self.segments_begun.fetch_add(1, Ordering::Relaxed));
-        self.deep.put(&key, segment.zip.into())?;
+        self.deep.put(&key, segment.zip)?;
         self.built
             .lock()
             .expect("no holder panics")
@@ -243,9 +243,7 @@ fn other_deep_storage(properties: &Value, ours: &Address) -> Option<String> {
     };
     match (setting("type")?, ours) {
         ("s3", Address::Object { bucket, .. }) if setting("bucket").is_none_or(|theirs| theirs == bucket) => None,
-        ("s3", _) => {
-            Some(format!("s3://{}/{}", setting("bucket").unwrap_or_default(), setting("baseKey").unwrap_or_default()))
-        }
+        ("s3", _) => Some(format!("in s3://{}", setting("bucket").unwrap_or("BUCKET"))),
         ("local", Address::Path(path)) => {
             // A relative folder depends on where Druid was started, which cannot be seen from here.
             let theirs = Some(Path::new(setting("storageDirectory")?)).filter(|theirs| theirs.is_absolute())?;

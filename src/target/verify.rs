@@ -97,11 +97,23 @@ impl Target {
     ) -> Result<Vec<(Interval, Verdict)>> {
         let intervals = Interval::union(waiting.keys().copied());
         let served = self.druid.served(&intervals).await?;
+        // The Broker never names a tombstone, so for those it must have no rows while the Coordinator has everything loaded.
+        let mut cleared = Vec::new();
+        for span in Interval::union(
+            waiting
+                .values()
+                .map(|waiting| waiting.staged)
+                .filter(|staged| staged.rows() == 0)
+                .map(|staged| staged.chunk),
+        ) {
+            cleared.extend(self.druid.is_loaded(span, false).await?.then_some(span));
+        }
         let mut ready = Vec::new();
         for (&chunk, Waiting { segments, .. }) in waiting.iter() {
             let is_served = |segment: &&Segment| served.contains(&segment.id);
             let successors: Vec<&Segment> = timeline.visible(chunk).into_iter().filter(|s| s.is_compacted()).collect();
-            if segments.iter().all(|segment| is_served(&segment))
+            if cleared.iter().any(|span| span.covers(chunk))
+                || segments.iter().all(|segment| is_served(&segment))
                 || (!successors.is_empty() && successors.iter().all(is_served))
             {
                 ready.push(chunk);

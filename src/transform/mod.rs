@@ -8,10 +8,10 @@ mod scalar;
 mod stored;
 mod time;
 
-pub use builder::{PartBuilder, values_of};
+pub use builder::PartBuilder;
 pub use pin::{Pinner, Tally, Window};
 pub use scalar::Scalar;
-pub use stored::Stored;
+pub use stored::{Stored, StoredColumn};
 pub use time::instant_of;
 
 /// Why a value does not fit its pinned type.

@@ -210,7 +210,9 @@ fn show(frame: &DataFrame, row: usize) -> String {
     let cells = frame.columns().iter().filter_map(|column| {
         let shown = match column.get(row).ok()? {
             polars::AnyValue::Null => return None,
-            polars::AnyValue::Datetime(micros, ..) => Scalar::Instant(micros).to_string(),
+            polars::AnyValue::Datetime(micros, ..) | polars::AnyValue::DatetimeOwned(micros, ..) => {
+                Scalar::Instant(micros).to_string()
+            }
             polars::AnyValue::Date(days) => Scalar::Date(days).to_string(),
             polars::AnyValue::Decimal(units, _, scale) => number::decimal_text(units, scale as u32),
             polars::AnyValue::String(text) => format!("{:?}", excerpt(text, 40)),

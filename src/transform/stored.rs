@@ -2,6 +2,7 @@
 
 use chrono_tz::Tz;
 use polars_arrow::array::{PrimitiveArray, Utf8ViewArray};
+use polars_arrow::bitmap::Bitmap;
 use polars_arrow::types::NativeType;
 use polars_core::prelude::{ChunkedArray, Column, DataFrame, PolarsDataType};
 
@@ -9,14 +10,12 @@ use super::{number, time};
 use crate::error::Result;
 use crate::schema::{DecimalForm, Schema, Type};
 
-/// Timestamps are still in microseconds here; they are split once the rows are sorted.
+/// One column for each of the schema's fields.
 pub struct Stored {
-    pub(super) columns: Vec<StoredColumn>,
-    /// Each row's `__time`.
-    pub times: Vec<i64>,
+    pub columns: Vec<StoredColumn>,
 }
 
-pub(super) enum StoredColumn {
+pub enum StoredColumn {
     Long(PrimitiveArray<i64>),
     Double(PrimitiveArray<f64>),
     String(Utf8ViewArray),
@@ -24,17 +23,35 @@ pub(super) enum StoredColumn {
 
 impl Stored {
     pub fn new(schema: &Schema, frame: &DataFrame) -> Result<Self> {
-        let columns = schema.columns.iter().zip(frame.columns()).enumerate().map(|(position, (column, values))| {
-            stored(column.pinned, values, if position == 0 { schema.zone } else { Tz::UTC })
-        });
-        let columns = columns.collect::<Result<Vec<_>>>()?;
-        let times = match (&columns[0], schema.time().pinned) {
-            (StoredColumn::Long(micros), Type::Timestamp) => micros.values_iter().map(|t| t.div_euclid(1000)).collect(),
-            (StoredColumn::Long(millis), _) => millis.values().as_slice().to_vec(),
-            _ => unreachable!("the time column is a timestamp or a date"),
-        };
-        Ok(Self { columns, times })
+        let mut columns = Vec::new();
+        for (position, (column, values)) in schema.columns.iter().zip(frame.columns()).enumerate() {
+            match stored(column.pinned, values, if position == 0 { schema.zone } else { Tz::UTC })? {
+                StoredColumn::Long(micros) if column.pinned == Type::Timestamp => {
+                    columns.extend(split(&micros).map(StoredColumn::Long))
+                }
+                other => columns.push(other),
+            }
+        }
+        Ok(Self { columns })
     }
+
+    /// Each row's `__time`.
+    pub fn times(&self) -> &[i64] {
+        match &self.columns[0] {
+            StoredColumn::Long(times) => times.values(),
+            _ => unreachable!("`__time` is a long"),
+        }
+    }
+}
+
+/// Milliseconds, floored, and the microseconds that are left over, if any.
+fn split(micros: &PrimitiveArray<i64>) -> [PrimitiveArray<i64>; 2] {
+    let millis = map(micros, |time| time.div_euclid(1000));
+    let rest: Vec<i64> =
+        micros.values_iter().zip(millis.values_iter()).map(|(micros, millis)| micros - millis * 1000).collect();
+    let is_some = Bitmap::from_trusted_len_iter(rest.iter().map(|&rest| rest != 0));
+    let validity = micros.validity().map_or(is_some.clone(), |validity| validity & &is_some);
+    [millis, PrimitiveArray::from_vec(rest).with_validity(Some(validity))]
 }
 
 fn stored(pinned: Type, values: &Column, zone: Tz) -> Result<StoredColumn> {
