@@ -1,0 +1,132 @@
+"""Loads one hour from PostgreSQL into Druid with each contender in turn, and compares their best times."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import peer
+import services
+from workloads import WORKLOADS, Workload
+
+PEERS = ["plain", "tuned"]
+ENGINES = ["indexer", "direct"]
+WARM_UP_SHARE = 0.05
+QUERY_ROUNDS = 60
+
+
+@dataclass
+class Result:
+    datasource: str
+    staging: float
+    seconds: float
+    cpu: float | None = None
+    peak_bytes: int | None = None
+    segment_bytes: int = 0
+
+
+def segmill(workload: Workload, datasource: str, rows: int, engine: str) -> Result:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "segmill.toml").write_text(services.CONFIG)
+        (folder / "job.toml").write_text(workload.job(datasource))
+        # A child's peak memory starts at its parent's, so a fresh, small interpreter stands in between.
+        command = [sys.executable, str(Path(__file__).with_name("measure.py")), "segmill", "ingest", "job.toml"]
+        command += ["--interval", services.HOUR, "--engine", engine, "--json"]
+        run = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if run.returncode != 0:
+        sys.exit(run.stderr)
+    report, usage = map(json.loads, run.stdout.splitlines())
+    if [(chunk["outcome"], chunk["rows"]) for chunk in report["chunks"]] != [("loaded", rows)]:
+        sys.exit(f"segmill did not load {rows} rows: {report}")
+    return Result(datasource, report["seconds"]["checking"] + report["seconds"]["staging"], **usage)
+
+
+def load(workload: Workload, contender: str, rows: int) -> Result:
+    datasource = f"{workload.table}_{contender}_{time.time_ns()}"
+    # Otherwise one contender pays for writing out the files of the one before.
+    os.sync()
+    if contender in PEERS:
+        result = Result(datasource, *peer.load(workload, datasource, rows, tuned=contender == "tuned"))
+    else:
+        result = segmill(workload, datasource, rows, contender)
+    result.segment_bytes = services.segment_bytes(datasource)
+    print(f"{workload.table}, {rows:,} rows, {contender}: {result.seconds:.1f} s", file=sys.stderr)
+    return result
+
+
+def race(workload: Workload, contenders: list[str], rows: int, repeats: int) -> dict[str, Result]:
+    """Each contender's best run, after a small one that warms Druid up."""
+    services.psql(workload.script, int(rows * WARM_UP_SHARE))
+    for contender in contenders:
+        services.drop(load(workload, contender, int(rows * WARM_UP_SHARE)).datasource)
+    services.psql(workload.script, rows)
+    best: dict[str, Result] = {}
+    for contender in contenders * repeats:
+        result = load(workload, contender, rows)
+        best[contender], *slower = sorted([result, *filter(None, [best.get(contender)])], key=lambda run: run.seconds)
+        for run in slower:
+            services.drop(run.datasource)
+    return best
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    print(*(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]), "", sep="\n", flush=True)
+
+
+def print_loads(best: dict[str, Result]) -> None:
+    peers = [name for name in PEERS if name in best]
+    header = ["", "Staged", "In all", *(f"Against {name}" for name in peers), "Own CPU", "Peak memory", "Segments"]
+    rows = [
+        [name, f"{run.staging:.1f} s", f"{run.seconds:.1f} s"]
+        + [f"{best[other].seconds / run.seconds:.1f}×" for other in peers]
+        + [f"{run.cpu:.1f} s" if run.cpu else "", f"{run.peak_bytes / 2**20:.0f} MiB" if run.peak_bytes else ""]
+        + [f"{run.segment_bytes / 1e6:.0f} MB"]
+        for name, run in best.items()
+    ]
+    print_table(header, rows)
+
+
+def print_queries(workload: Workload, default: str, direct: str) -> None:
+    """Medians of alternating runs. The first half only warms the Historical up."""
+    rows = []
+    for name, query in workload.queries.items():
+        if services.sql(query.format(default)) != services.sql(query.format(direct)):
+            sys.exit(f"the two datasources answer differently: {query}")
+        times: dict[str, list[float]] = {default: [], direct: []}
+        for datasource in [default, direct] * QUERY_ROUNDS:
+            started = time.monotonic()
+            services.sql(query.format(datasource))
+            times[datasource].append(time.monotonic() - started)
+        theirs, ours = (1000 * statistics.median(taken[QUERY_ROUNDS // 2 :]) for taken in times.values())
+        rows.append([name, f"{theirs:.0f} ms", f"{ours:.0f} ms", f"{ours / theirs - 1:+.0%}"])
+    print_table(["Query", "Druid's default segments", "Direct engine's", "Change"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("--rows", type=int, default=10_000_000, help="of quotes; the other tables scale with it")
+    parser.add_argument("--tables", nargs="+", choices=WORKLOADS, default=["quotes"])
+    parser.add_argument("--contenders", nargs="+", choices=PEERS + ENGINES, default=PEERS + ENGINES)
+    parser.add_argument("--repeats", type=int, default=2)
+    arguments = parser.parse_args()
+    for workload in (WORKLOADS[table] for table in arguments.tables):
+        rows = int(arguments.rows * workload.share)
+        best = race(workload, arguments.contenders, rows, arguments.repeats)
+        print(f"{workload.table}: {rows:,} rows of {len(workload.columns)} columns\n")
+        print_loads(best)
+        if {"plain", "direct"} <= best.keys():
+            time.sleep(5)  # SQL learns of a datasource after it is served
+            print_queries(workload, best["plain"].datasource, best["direct"].datasource)
+        for run in best.values():
+            services.drop(run.datasource)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The stack's addresses, and the few Druid calls that the benchmark makes."""
+
+import os
+import subprocess
+import time
+from typing import Any
+
+import requests
+
+OFFSET = int(os.environ.get("STACK_OFFSET", "0"))
+DRUID = f"http://127.0.0.1:{18888 + OFFSET}"
+S3 = f"http://127.0.0.1:{18333 + OFFSET}"
+POSTGRES = f"postgresql://postgres@127.0.0.1:{15432 + OFFSET}/postgres?sslmode=disable"
+HOUR = "2026-03-01T10:00:00Z/2026-03-01T11:00:00Z"
+CONFIG = f"""
+[store]
+url = "s3://stage/segmill"
+endpoint = "{S3}"
+access_key_id = "devkey"
+secret_access_key = "devsecret"
+[druid]
+url = "{DRUID}"
+deep_storage = "s3://deep/segments"
+[databases.shop]
+url = "{POSTGRES}"
+"""
+
+
+def psql(script: str, rows: int) -> None:
+    command = ["psql", "-qX", "-v", "ON_ERROR_STOP=1", "-v", f"rows={rows}", POSTGRES]
+    subprocess.run(command, input=f"SET client_min_messages = warning;\n{script}", text=True, check=True)
+
+
+def post(path: str, body: object) -> Any:
+    reply = requests.post(f"{DRUID}/druid/{path}", json=body, timeout=600)
+    reply.raise_for_status()
+    return reply.json()
+
+
+def sql(query: str) -> Any:
+    context = {"useCache": False, "populateCache": False, "useApproximateTopN": False}
+    return post("v2/sql", {"query": query, "resultFormat": "array", "context": context})
+
+
+def await_rows(datasource: str, rows: int) -> None:
+    """Asks natively, as segmill does, because SQL learns of a datasource later."""
+    count = [{"type": "count", "name": "rows"}]
+    query = {"queryType": "timeseries", "dataSource": datasource, "intervals": [HOUR], "granularity": "all"}
+    deadline = time.monotonic() + 600
+    while [bucket["result"]["rows"] for bucket in post("v2", query | {"aggregations": count})] != [rows]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Druid does not serve {rows} rows of {datasource}")
+        time.sleep(0.1)
+
+
+def segment_bytes(datasource: str) -> int:
+    segments = post(f"coordinator/v1/metadata/datasources/{datasource}/segments?full", [HOUR])
+    return sum(segment["size"] for segment in segments)
+
+
+def drop(datasource: str) -> None:
+    """Frees the disk and the Historical for the next contender."""
+    post(f"indexer/v1/datasources/{datasource}/markUnused", {"interval": HOUR})
+    post("indexer/v1/task", {"type": "kill", "dataSource": datasource, "interval": HOUR})
+    time.sleep(3)

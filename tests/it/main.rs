@@ -1,0 +1,15 @@
+//! Every integration test, in one binary so that it is linked once.
+//!
+//! Tests that need services are ignored by plain `cargo test`. `scripts/test` starts the services and runs them.
+
+mod differential;
+mod direct;
+mod druid27;
+mod engines;
+mod faults;
+mod jobs;
+mod layers;
+mod postgres;
+mod staging;
+mod support;
+mod values;

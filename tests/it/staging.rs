@@ -1,0 +1,174 @@
+//! Reading, staging and the ledger on a folder, through the library. None of this needs a service.
+
+use segmill::error::{Kind, Result};
+use segmill::figures::{Digest, Figures};
+use segmill::job::Job;
+use segmill::ledger::{Entry, Event, Ledger};
+use segmill::part::Values;
+use segmill::source::Reading;
+use segmill::stage::{self, Settings, Stager};
+use segmill::store::{Store, Uploads};
+use segmill::version::{Staged, Version};
+
+use crate::support::{HOUR, PRICES_JOB, RUNTIME, Scene};
+
+fn open(scene: &Scene) -> (Job, Store) {
+    let job = Job::load(&scene.save(), None).unwrap();
+    let store = RUNTIME.block_on(Store::open(&job.store));
+    (job, store)
+}
+
+fn stage_in(scene: &Scene, interval: &str, memory: usize) -> Result<Vec<Staged>> {
+    let (job, store) = open(scene);
+    let chunks = job.calendar.chunks(interval)?;
+    let uploads = RUNTIME.block_on(async { Uploads::new(&store, memory) });
+    let settings =
+        Settings { run: &format!("run{}", getrandom::u64().unwrap()), memory, readers: 1, file_rows: usize::MAX };
+    let stager = Stager::new(&job, &chunks, settings, &uploads, &|_, _| Ok(()));
+    Reading::open(&job, &chunks)?.read(&job.schema, |feed| stager.collect(feed))?;
+    let staged = stager.finish()?;
+    RUNTIME.block_on(uploads.flush()).map(|()| staged)
+}
+
+fn stage_hour(scene: &Scene) -> Result<Staged> {
+    stage_in(scene, HOUR, 1 << 30).map(|mut staged| staged.remove(0))
+}
+
+fn with_rows(job: &str, rows: &str) -> Scene {
+    let scene = Scene::new(job);
+    scene.sqlite(&format!("INSERT INTO prices VALUES {rows}"));
+    scene
+}
+
+#[test]
+fn the_digest_is_fixed_and_tells_only_content_apart() {
+    let digest = |rows: &[&str]| stage_hour(&with_rows(PRICES_JOB, &rows.join(","))).unwrap().digest;
+    let [a, b, c] = [
+        "('2026-03-01 10:00', 'tea', 4.5)",
+        "('2026-03-01 10:00', '', NULL)",
+        "('2026-03-01 10:30:00.000001', NULL, 0)",
+    ];
+    let original = digest(&[a, b, c]);
+    // Ledgers hold these, so they may change only with the format version.
+    assert_eq!(
+        format!("{:032x} {:032x}", original.loaded, original.stored),
+        "e8a806f03958d84e2532e1718b7746fb 076c489070b1bc3b181c414495b08651"
+    );
+    assert_eq!(digest(&[c, a, b]), original);
+
+    let swapped = ["('2026-03-01 10:00', '', 4.5)", "('2026-03-01 10:00', 'tea', NULL)", c];
+    for rows in [
+        &[a, b, c, c][..],
+        &[a, a, a, b, c],
+        &[a, &b.replace("''", "NULL"), c],
+        &[a, b, &c.replace("0)", "NULL)")],
+        &swapped,
+    ] {
+        assert_ne!(digest(rows).loaded, original.loaded, "{rows:?}");
+    }
+    let finer = digest(&[a, b, &c.replace("000001", "000002")]);
+    assert_eq!(finer.loaded, original.loaded);
+    assert_ne!(finer.stored, original.stored);
+}
+
+#[test]
+fn files_read_back_as_they_were_staged_however_they_are_cut() {
+    let mut scene = Scene::new("");
+    scene.sqlite(
+        "ALTER TABLE prices ADD weight; ALTER TABLE prices ADD note;
+         WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 20000)
+         INSERT INTO prices SELECT printf('2026-03-01 1%d:%02d:00.%06d', i % 3, i * 7 % 60, i % 5 * i), nullif('sku ' || i % 9, 'sku 0'),
+                                   nullif(i % 700, 7) / 4.0, nullif(i % 11, 3) / 7.0, 'a \"long\" note' || char(10, 0x1f600) || i FROM n",
+    );
+    let mut seen = Vec::new();
+    for (format, memory) in
+        [("", 1 << 30), ("", 1 << 20), ("format = 'json'", 1 << 20), ("format = 'json'\ncompression = 'gzip'", 1 << 30)]
+    {
+        scene.job = format!("{format}\n{PRICES_JOB}weight = 'double'\nnote = 'string'");
+        let (store, chunks) = (open(&scene).1, stage_in(&scene, "2026-03-01T10/PT2H", memory).unwrap());
+        for staged in &chunks {
+            assert_eq!(staged.files.len() > 1, memory == 1 << 20);
+            let (mut figures, mut digest) = (Figures::default(), Digest::default());
+            for file in &staged.files {
+                let part = RUNTIME.block_on(stage::read(&store, staged, file)).unwrap();
+                assert!(
+                    matches!(part.columns[0].unpack(0..part.rows()), Values::Long(times) if times.values().is_sorted())
+                );
+                figures.add(Figures::of(&part));
+                digest.add(Digest::of(&part));
+            }
+            assert_eq!((&figures, digest), (&staged.figures, staged.digest));
+        }
+        seen.push(chunks.into_iter().map(|staged| (staged.rows(), staged.digest)).collect::<Vec<_>>());
+    }
+    assert_eq!([seen[0][0].0, seen[0][1].0], [6666, 6667]);
+    assert!(seen.iter().all(|other| *other == seen[0]));
+}
+
+#[test]
+fn a_changed_file_is_not_read_back() {
+    let scene = Scene::prices("direct");
+    let staged = stage_hour(&scene).unwrap();
+    std::fs::write(&scene.staged_files()[0], "something else").unwrap();
+    let error = RUNTIME.block_on(stage::read(&open(&scene).1, &staged, &staged.files[0])).unwrap_err();
+    assert!(error.message.contains("has changed"), "{error}");
+}
+
+#[test]
+fn an_invalid_value_names_its_column_and_row_unless_it_may_be_null() {
+    let rows = "('2026-03-01 09:00', 'other hour', 'n/a'), ('2026-03-01 10:00', 'tea', 7), ('2026-03-01 10:01', 'rice', 7.255)";
+    let error = stage_hour(&with_rows(PRICES_JOB, rows)).unwrap_err();
+    assert_eq!(error.kind, Kind::Data);
+    for words in ["column `price`: 7.255 is not a valid decimal(8,2)", "row 3", "sku = \"rice\"", "round = true"] {
+        assert!(error.message.contains(words), "{error}");
+    }
+    for (option, sum) in [("on_invalid = 'null'", 700), ("round = true", 1426)] {
+        let job = PRICES_JOB.replace("\"decimal(8,2)\"", &format!("{{ type = 'decimal(8,2)', {option} }}"));
+        assert_eq!(stage_hour(&with_rows(&job, rows)).unwrap().figures.sums["price_e2"], sum);
+    }
+}
+
+#[test]
+fn bounds_compare_as_times_whatever_the_spelling() {
+    let bounded = |filter: &str| {
+        PRICES_JOB.replace("table = \"prices\"", &format!("query = 'SELECT * FROM prices WHERE {filter};'"))
+    };
+    let rows =
+        "('2026-03-01T10:00:00Z', 'a', 1), ('2026-03-01 10:59:59.999999', 'b', 2), ('2026-03-01T19:30+09:00', 'c', 4),
+                ('2026-03-01 11:00', 'next hour', 8), ('2026-03-01 10:30+01:00', 'hour before', 16)";
+    let scene = with_rows(&bounded("at >= {{start}} AND at < {{end}}"), rows);
+    assert_eq!(stage_hour(&scene).unwrap().figures.sums["price_e2"], 700);
+
+    let stray = stage_hour(&with_rows(&bounded("at BETWEEN {{start}} AND {{end}}"), rows)).unwrap_err();
+    assert!(
+        stray.kind == Kind::Data && stray.message.contains("outside") && stray.message.contains("next hour"),
+        "{stray}"
+    );
+    scene.sqlite("INSERT INTO prices VALUES ('1 March', 'unreadable', 1)");
+    assert!(stage_hour(&scene).unwrap_err().message.contains("1 March"));
+}
+
+#[test]
+fn the_ledger_replays_across_checkpoints_and_refuses_the_run_that_was_overtaken() {
+    let scene = Scene::prices("direct");
+    let ((job, store), staged) = (open(&scene), stage_hour(&scene).unwrap());
+    let (chunk, now) = (staged.chunk, chrono::Utc::now());
+    let commit =
+        |number| Event::Commit(vec![Entry::Version(Version { number, druid_version: None, staged: staged.clone() })]);
+    RUNTIME.block_on(async {
+        let mut slow = Ledger::open(&store, &job.datasource).await.unwrap();
+        let mut quick = Ledger::open(&store, &job.datasource).await.unwrap();
+        for number in 1..=70 {
+            quick.append("quick", now, commit(number)).await.unwrap();
+        }
+        let elsewhere = job.calendar.chunks("2026-03-02T00").unwrap()[0];
+        slow.append("slow", now, Event::Commit(vec![Entry::Checked(elsewhere)])).await.unwrap();
+        assert_eq!(slow.append("slow", now, commit(1)).await.unwrap_err().kind, Kind::Busy);
+
+        // Records before the last checkpoint are not needed to open it.
+        std::fs::remove_file(scene.path(&format!("store/{}/ledger/{:020}.json", scene.name, 60))).unwrap();
+        let reopened = Ledger::open(&store, &job.datasource).await.unwrap();
+        assert_eq!(reopened.records(), 71);
+        assert_eq!(reopened.current(&[chunk]).await.unwrap()[&chunk].number, 70);
+    });
+}
