@@ -108,11 +108,7 @@ impl Indexer {
         } else {
             json!({"type": "local", "files": paths})
         };
-        // Field discovery would read every column twice, and those that Druid is not to see.
-        let loaded = versions[0].fields.iter().filter(|field| field.loaded);
-        let fields: Vec<Value> = loaded.map(|field| json!({"type": "root", "name": field.name})).collect();
-        let format = if versions[0].format == Format::Parquet { "parquet" } else { "json" };
-        let format = json!({"type": format, "flattenSpec": {"useFieldDiscovery": false, "fields": fields}});
+        let format = json!({"type": if versions[0].format == Format::Parquet { "parquet" } else { "json" }});
         // Never `dropExisting`: a worker that cannot see a local file reads no rows and succeeds, and would blank the chunk.
         merge(&mut spec["ioConfig"], json!({"inputSource": source, "inputFormat": format, "dropExisting": false}));
 
