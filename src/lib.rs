@@ -12,12 +12,14 @@ pub mod run;
 
 // Steps
 pub mod ledger;
+pub mod merge;
 pub mod source;
 pub mod stage;
 pub mod target;
 
 // Parts
 pub mod druid;
+pub mod format;
 pub mod segment;
 pub mod store;
 pub mod transform;
@@ -30,4 +32,5 @@ pub mod job;
 pub mod part;
 pub mod progress;
 pub mod schema;
+pub mod threads;
 pub mod version;

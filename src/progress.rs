@@ -3,6 +3,8 @@
 pub enum Event<'a> {
     /// The run has moved on to this step.
     Step(&'a str),
+    /// Druid is being given a task with this id.
+    Task(&'a str),
     /// This many more rows were read.
     Rows(usize),
     Warning(&'a str),

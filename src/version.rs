@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
 use crate::figures::{Digest, Figures};
 use crate::interval::Interval;
-use crate::schema::Field;
+use crate::schema::{FILE_FIELD, Field};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -51,14 +52,29 @@ impl Staged {
         Self { chunk, fields, format, files: Vec::new(), figures: Figures::default(), digest: Digest::default() }
     }
 
-    pub fn add(&mut self, file: StagedFile, figures: Figures, digest: Digest) {
-        self.files.push(file);
+    pub fn add(&mut self, files: Vec<StagedFile>, figures: Figures, digest: Digest) {
+        self.files.extend(files);
         self.figures.add(figures);
         self.digest.add(digest);
     }
 
     pub fn rows(&self) -> u64 {
         self.figures.rows
+    }
+
+    /// Fails if reading these rows as other fields would lose or reinterpret a column.
+    pub fn check_fits(&self, fields: &[Field]) -> Result<()> {
+        let is_kept = |own: &&Field| {
+            own.name == FILE_FIELD || fields.iter().any(|field| (&field.name, field.kind) == (&own.name, own.kind))
+        };
+        match self.fields.iter().find(|own| !is_kept(own)).filter(|_| self.rows() > 0) {
+            None => Ok(()),
+            Some(Field { name, .. }) => Err(Error::usage(format!(
+                "the rows of {} have the field `{name}`, which the job has dropped or retyped, so a merge would lose it",
+                self.chunk
+            ))
+            .note("Pin it as before, with `load = false` to hide it from Druid, or load into a new datasource.")),
+        }
     }
 
     /// Whether Druid could tell these rows from the other's.
@@ -74,7 +90,24 @@ impl Staged {
 pub struct Version {
     /// Counts from 1 in each chunk.
     pub number: u32,
-    /// The version of the segments that held the rows. None if the chunk was empty without needing any.
+    /// The version of the segments that held the rows. None if it was empty without needing any, or expired.
     pub druid_version: Option<String>,
     pub staged: Staged,
+}
+
+/// What an upsert job remembers beside its chunks. It changes only together with them.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Feed {
+    /// The columns of `key` and `latest_by` with their types, on which everything here depends.
+    pub keyed_by: String,
+    /// Changes before this time, in epoch milliseconds, are all applied.
+    pub watermark: Option<i64>,
+    /// Whether `locations` describes the chunks as they are. A load in another mode makes it stale.
+    pub is_indexed: bool,
+    /// Each key's chunk. This and the others name the root of a sorted map on the store, unless it is empty.
+    pub locations: Option<String>,
+    /// The version at which each deleted key went.
+    pub deleted: Option<String>,
+    /// The files that are applied.
+    pub files: Option<String>,
 }

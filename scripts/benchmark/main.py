@@ -1,18 +1,16 @@
 """Loads one hour from PostgreSQL into Druid with each contender in turn, and compares their best times."""
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
+import keys
 import peer
 import services
+from runs import Run, ingest, print_table
 from workloads import WORKLOADS, Workload
 
 PEERS = ["plain", "tuned"]
@@ -24,41 +22,19 @@ QUERY_ROUNDS = 60
 @dataclass
 class Result:
     datasource: str
-    staging: float
-    seconds: float
-    cpu: float | None = None
-    peak_bytes: int | None = None
-    segment_bytes: int = 0
-
-
-def segmill(workload: Workload, datasource: str, rows: int, engine: str) -> Result:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "segmill.toml").write_text(services.CONFIG)
-        (folder / "job.toml").write_text(workload.job(datasource))
-        # A child's peak memory starts at its parent's, so a fresh, small interpreter stands in between.
-        command = [sys.executable, str(Path(__file__).with_name("measure.py")), "segmill", "ingest", "job.toml"]
-        command += ["--interval", services.HOUR, "--engine", engine, "--json"]
-        run = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if run.returncode != 0:
-        sys.exit(run.stderr)
-    report, usage = map(json.loads, run.stdout.splitlines())
-    if [(chunk["outcome"], chunk["rows"]) for chunk in report["chunks"]] != [("loaded", rows)]:
-        sys.exit(f"segmill did not load {rows} rows: {report}")
-    return Result(datasource, report["seconds"]["checking"] + report["seconds"]["staging"], **usage)
+    run: Run
+    segment_bytes: int
 
 
 def load(workload: Workload, contender: str, rows: int) -> Result:
     datasource = f"{workload.table}_{contender}_{time.time_ns()}"
-    # Otherwise one contender pays for writing out the files of the one before.
-    os.sync()
     if contender in PEERS:
-        result = Result(datasource, *peer.load(workload, datasource, rows, tuned=contender == "tuned"))
+        os.sync()
+        run = Run(*peer.load(workload, datasource, rows, tuned=contender == "tuned"))
     else:
-        result = segmill(workload, datasource, rows, contender)
-    result.segment_bytes = services.segment_bytes(datasource)
-    print(f"{workload.table}, {rows:,} rows, {contender}: {result.seconds:.1f} s", file=sys.stderr)
-    return result
+        run = ingest(workload.job(datasource), ["--interval", services.HOUR, "--engine", contender], [("loaded", rows)])
+    print(f"{workload.table}, {rows:,} rows, {contender}: {run.seconds:.1f} s", file=sys.stderr)
+    return Result(datasource, run, services.segment_bytes(datasource))
 
 
 def race(workload: Workload, contenders: list[str], rows: int, repeats: int) -> dict[str, Result]:
@@ -70,25 +46,22 @@ def race(workload: Workload, contenders: list[str], rows: int, repeats: int) -> 
     best: dict[str, Result] = {}
     for contender in contenders * repeats:
         result = load(workload, contender, rows)
-        best[contender], *slower = sorted([result, *filter(None, [best.get(contender)])], key=lambda run: run.seconds)
+        best[contender], *slower = sorted(
+            [result, *filter(None, [best.get(contender)])], key=lambda one: one.run.seconds
+        )
         for run in slower:
             services.drop(run.datasource)
     return best
-
-
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    print(*(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]), "", sep="\n", flush=True)
 
 
 def print_loads(best: dict[str, Result]) -> None:
     peers = [name for name in PEERS if name in best]
     header = ["", "Staged", "In all", *(f"Against {name}" for name in peers), "Own CPU", "Peak memory", "Segments"]
     rows = [
-        [name, f"{run.staging:.1f} s", f"{run.seconds:.1f} s"]
-        + [f"{best[other].seconds / run.seconds:.1f}×" for other in peers]
-        + [f"{run.cpu:.1f} s" if run.cpu else "", f"{run.peak_bytes / 2**20:.0f} MiB" if run.peak_bytes else ""]
-        + [f"{run.segment_bytes / 1e6:.0f} MB"]
-        for name, run in best.items()
+        [name, f"{result.run.staging:.1f} s", f"{result.run.seconds:.1f} s"]
+        + [f"{best[other].run.seconds / result.run.seconds:.1f}×" for other in peers]
+        + [*result.run.usage(), f"{result.segment_bytes / 1e6:.0f} MB"]
+        for name, result in best.items()
     ]
     print_table(header, rows)
 
@@ -126,6 +99,8 @@ def main() -> None:
             print_queries(workload, best["plain"].datasource, best["direct"].datasource)
         for run in best.values():
             services.drop(run.datasource)
+        if workload.table == "quotes" and "tuned" in best:
+            keys.run_all(rows, arguments.repeats, best["tuned"].run.seconds)
 
 
 if __name__ == "__main__":

@@ -3,16 +3,16 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::progress::Display;
-use super::{Global, Output, chunk_line, word};
+use super::{Global, Output};
 use crate::error::{Error, Result};
-use crate::job::Engine;
+use crate::job::{Engine, Mode};
 use crate::run::{self, Options};
 
 #[derive(Args)]
 pub struct Ingest {
     /// The job file
     job: PathBuf,
-    /// START/END, START/PT3H, or one unit such as 2026-03-01T10
+    /// START/END, START/PT3H, or one unit such as 2026-03-01T10 [default in upsert: apply the changes]
     #[arg(long)]
     interval: Option<String>,
     /// Print the SQL and the spec, and change nothing
@@ -33,23 +33,25 @@ impl Ingest {
     pub(super) async fn run(self, global: &Global) -> Result<Output> {
         let mut job = global.job(&self.job)?;
         job.engine = self.engine.unwrap_or(job.engine);
-        let interval = self.interval.ok_or_else(|| Error::usage("say what to load, as in --interval 2026-03-01T10"))?;
-        let chunks = job.calendar.chunks(&interval)?;
-        let options =
-            Options { memory: global.memory, now: global.now, force: self.force, allow_shrink: self.allow_shrink };
+        let named = match (self.interval, job.mode) {
+            (Some(interval), _) => job.calendar.chunks(&interval)?,
+            (None, Mode::Upsert) => Vec::new(),
+            (None, Mode::Replace) => return Err(Error::usage("say what to load, as in --interval 2026-03-01T10")),
+        };
+        let options = Options { force: self.force, allow_shrink: self.allow_shrink, ..global.options() };
         if self.dry_run {
-            let plan = run::dry_run(&job, &chunks, options).await?;
-            return Output::new(format!("{};\n\n{:#}\n", plan.sql.join(";\n"), plan.spec), plan);
+            let plan = run::dry_run(&job, &named, options).await?;
+            let reads: String = plan
+                .sql
+                .iter()
+                .map(|sql| format!("{sql};\n"))
+                .chain(plan.files.iter().map(|file| format!("{file}\n")))
+                .collect();
+            return Output::new(format!("{reads}\n{:#}\n", plan.spec), plan);
         }
 
         let display = Display::new();
-        let report = run::ingest(&job, &chunks, options, &|event| display.show(event)).await?;
-        let lines = report
-            .chunks
-            .iter()
-            .map(|chunk| chunk_line(chunk.interval, &word(chunk.outcome), chunk.rows, chunk.version) + "\n");
-        let mut output = Output::new(lines.collect(), &report)?;
-        output.json["warnings"] = display.finish().into();
-        Ok(Output { error: report.error(), ..output })
+        let report = run::ingest(&job, &named, options, &|event| display.show(event)).await?;
+        Output::of_load(&report, display, "no changes")
     }
 }

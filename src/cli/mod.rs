@@ -1,5 +1,6 @@
 //! The command line: arguments, printing and exit codes.
 
+mod adopt;
 mod ingest;
 mod progress;
 mod status;
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 use crate::error::{Error, Kind, Result};
 use crate::interval::Written;
 use crate::job::Job;
+use crate::run::{ChunkReport, Options, Report};
 
 /// Below this, buffers of a fixed size would take most of it.
 const LEAST_MEMORY: ByteSize = ByteSize::mib(32);
@@ -37,6 +39,8 @@ enum Command {
     Ingest(ingest::Ingest),
     /// Show what is loaded, missing, failed or running
     Status(status::Status),
+    /// Take over rows that something else loaded, and rebuild the key index
+    Adopt(adopt::Adopt),
 }
 
 #[derive(Args)]
@@ -57,6 +61,10 @@ struct Global {
 }
 
 impl Global {
+    fn options(&self) -> Options {
+        Options { memory: self.memory, now: self.now, force: false, allow_shrink: false }
+    }
+
     fn job(&self, path: &Path) -> Result<Job> {
         Job::load(path, self.config.as_deref())
     }
@@ -70,6 +78,19 @@ struct Output {
 }
 
 impl Output {
+    fn of_load(report: &Report, display: progress::Display, if_none: &str) -> Result<Self> {
+        let line =
+            |chunk: &ChunkReport| chunk_line(chunk.interval, &word(chunk.outcome), chunk.rows, chunk.version) + "\n";
+        let text = if report.chunks.is_empty() && report.error().is_none() {
+            format!("{if_none}\n")
+        } else {
+            report.chunks.iter().map(line).collect()
+        };
+        let mut output = Self::new(text, report)?;
+        output.json["warnings"] = display.finish().into();
+        Ok(Self { error: report.error(), ..output })
+    }
+
     fn new(text: String, json: impl Serialize) -> Result<Self> {
         Ok(Self { text, json: serde_json::to_value(json).map_err(Error::bug)?, error: None })
     }
@@ -84,6 +105,7 @@ pub fn main() -> ExitCode {
     let run = async {
         match command {
             Command::Ingest(ingest) => ingest.run(&global).await,
+            Command::Adopt(adopt) => adopt.run(&global).await,
             Command::Status(status) => status.run(&global).await,
         }
     };

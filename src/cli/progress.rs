@@ -28,6 +28,7 @@ impl Display {
                 self.bar.set_style(style(step == "staging"));
                 self.bar.set_message(step.to_owned());
             }
+            Event::Task(id) => self.show(Event::Step(&format!("waiting for Druid's task {id}"))),
             Event::Rows(rows) => self.bar.inc(rows as u64),
             Event::Warning(warning) => {
                 self.bar.suspend(|| eprintln!("warning: {warning}"));

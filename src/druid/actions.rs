@@ -39,7 +39,7 @@ impl Holder<'_> {
         let action = json!({"type": "lockTryAcquire", "lockType": "EXCLUSIVE", "interval": interval});
         let reply = self.act_once(action).await?;
         // Druid answers 500 when the holder has ended.
-        if reply.status.is_server_error() {
+        if reply.status == 500 {
             return Ok(None);
         }
         let lock = &reply.json::<Value>()?["result"];
@@ -57,7 +57,7 @@ impl Holder<'_> {
             Ok(reply) => reply,
             Err(lost) => return Commit::Unknown(lost),
         };
-        if reply.status.is_client_error() || reply.text().contains("not covered by locks") {
+        if reply.text().contains("not covered by locks") {
             return Commit::Refused(reply.reason());
         }
         match reply.json::<Value>() {

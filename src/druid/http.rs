@@ -5,7 +5,7 @@ use std::time::Duration;
 use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use reqwest::header::{ACCEPT, LOCATION};
-use reqwest::{Certificate, Client, StatusCode, redirect};
+use reqwest::{Certificate, Client, Response, StatusCode, redirect};
 use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -65,6 +65,16 @@ impl Druid {
 
     /// An error means that no reply came, so the request may or may not have taken effect.
     pub(super) async fn call_once(&self, service: Service, path: &str, body: Option<&Value>) -> Result<Reply> {
+        Reply::read(self.send(service, path, body).await?).await
+    }
+
+    /// For a reply that may not fit in memory.
+    pub(super) async fn stream(&self, service: Service, path: &str, body: &Value) -> Result<Response> {
+        let response = self.send(service, path, Some(body)).await?;
+        if response.status().is_success() { Ok(response) } else { Err(Reply::read(response).await?.error()) }
+    }
+
+    async fn send(&self, service: Service, path: &str, body: Option<&Value>) -> Result<Response> {
         let base = match service {
             Service::Overlord => &self.config.overlord,
             Service::Coordinator => &self.config.coordinator,
@@ -72,16 +82,12 @@ impl Druid {
         };
         let mut url = Url::parse(&format!("{}{path}", base.as_str().trim_end_matches('/'))).map_err(Error::bug)?;
         for _ in 0..=MAX_REDIRECTS {
-            let lost = |error: reqwest::Error| {
-                let cause = with_causes(&error.without_url());
-                Error::unavailable(format!("cannot reach Druid at {}: {cause}", url.origin().ascii_serialization()))
-            };
-            let response = self.request(&url, body).send().await.map_err(lost)?;
+            let response = self.request(&url, body).send().await.map_err(|error| lost(&url, error))?;
             let status = response.status();
             let leader = response.headers().get(LOCATION).and_then(|to| url.join(to.to_str().ok()?).ok());
             match leader.filter(|_| status == StatusCode::TEMPORARY_REDIRECT) {
                 Some(leader) => url = leader,
-                None => return Ok(Reply { status, body: response.bytes().await.map_err(lost)?, url }),
+                None => return Ok(response),
             }
         }
         Err(Error::unavailable(format!(
@@ -109,7 +115,20 @@ impl Druid {
     }
 }
 
+fn lost(url: &Url, error: reqwest::Error) -> Error {
+    Error::unavailable(format!(
+        "cannot reach Druid at {}: {}",
+        url.origin().ascii_serialization(),
+        with_causes(&error.without_url())
+    ))
+}
+
 impl Reply {
+    async fn read(response: Response) -> Result<Self> {
+        let (status, url) = (response.status(), response.url().clone());
+        Ok(Self { status, body: response.bytes().await.map_err(|error| lost(&url, error))?, url })
+    }
+
     pub fn json<T: DeserializeOwned>(self) -> Result<T> {
         if !self.status.is_success() {
             return Err(self.error());

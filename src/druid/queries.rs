@@ -90,7 +90,7 @@ impl Druid {
         Ok(found)
     }
 
-    async fn query(&self, mut query: Value) -> Result<Vec<Value>> {
+    pub(super) async fn query(&self, mut query: Value) -> Result<Vec<Value>> {
         query["dataSource"] = self.datasource.as_str().into();
         query["context"] = json!({
             "useCache": false,

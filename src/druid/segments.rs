@@ -32,6 +32,7 @@ impl Segment {
 }
 
 /// The used segments that overlap some interval, hidden ones included.
+#[derive(Default)]
 pub struct Timeline {
     pub segments: Vec<Segment>,
 }

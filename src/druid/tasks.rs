@@ -1,11 +1,12 @@
 //! Submitting tasks, following them, and finding out why one failed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use backon::{ExponentialBuilder, Retryable};
 use serde_json::{Value, json};
 
 use super::http::{Druid, Service};
+use super::pause;
 use crate::error::{Error, Result, excerpt};
 
 const TASKS: &str = "/druid/indexer/v1/task";
@@ -59,15 +60,34 @@ impl Druid {
         })
     }
 
+    /// Stops a task that finds no slot or no lock within `lock_timeout`.
+    pub async fn await_start(&self, id: &str) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            let reply: Value = self.call(Service::Overlord, &format!("{TASKS}/{id}/status"), None).await?.json()?;
+            if reply["status"]["statusCode"] != "RUNNING" || reply["status"]["runnerStatusCode"] == "RUNNING" {
+                return Ok(());
+            }
+            if started.elapsed() >= self.config.lock_timeout {
+                self.call(Service::Overlord, &format!("{TASKS}/{id}/shutdown"), Some(&json!({}))).await?;
+                return Err(Error::busy(format!(
+                    "Druid's task {id} got no slot or no lock within `lock_timeout`, and was stopped"
+                ))
+                .note("Run again when Druid's other tasks have ended."));
+            }
+            tokio::time::sleep(pause(started)).await;
+        }
+    }
+
     /// Polls until the task is not running, or `patience` runs out.
     pub async fn await_task(&self, id: &str, patience: Duration) -> Result<TaskState> {
-        let started = std::time::Instant::now();
+        let started = Instant::now();
         loop {
             let state = self.task_state(id).await?;
             if state != TaskState::Running || started.elapsed() >= patience {
                 return Ok(state);
             }
-            tokio::time::sleep((started.elapsed() / 50).clamp(Duration::from_millis(50), Duration::from_secs(2))).await;
+            tokio::time::sleep(pause(started)).await;
         }
     }
 

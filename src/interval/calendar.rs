@@ -8,7 +8,7 @@ use super::{Interval, Period, Precision, Written};
 use crate::error::{Error, Result};
 
 /// More than two years of hours.
-const MAX_CHUNKS: usize = 20_000;
+pub const MAX_CHUNKS: usize = 20_000;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]

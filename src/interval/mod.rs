@@ -9,7 +9,7 @@ use std::fmt;
 use chrono::{DateTime, SecondsFormat};
 use serde::{Deserialize, Serialize};
 
-pub use calendar::{Calendar, Granularity, first_instant, sole_instant};
+pub use calendar::{Calendar, Granularity, MAX_CHUNKS, first_instant, sole_instant};
 pub use period::Period;
 pub use text::{Precision, Written};
 
@@ -22,6 +22,9 @@ pub struct Interval {
 }
 
 impl Interval {
+    /// The years 1 to 9999, in which every time lies.
+    pub const ALL: Self = Self { start: -62_135_596_800_000, end: 253_402_300_799_999 };
+
     pub fn length(self) -> i64 {
         self.end - self.start
     }
@@ -60,6 +63,20 @@ impl Interval {
             joins
         });
         intervals
+    }
+
+    /// What is left of this interval without the others, which must be a [`Self::union`].
+    pub fn without(self, others: &[Self]) -> Vec<Self> {
+        let (mut left, mut start) = (Vec::new(), self.start);
+        for other in others[others.partition_point(|other| other.end <= self.start)..]
+            .iter()
+            .take_while(|other| other.start < self.end)
+        {
+            left.extend((start < other.start).then_some(Self { start, end: other.start }));
+            start = other.end;
+        }
+        left.extend((start < self.end).then_some(Self { start, ..self }));
+        left
     }
 
     /// The start, in a form that suits file names and task ids.

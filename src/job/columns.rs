@@ -23,6 +23,7 @@ pub struct Options {
     format: Option<String>,
     load: Option<bool>,
     index: Option<bool>,
+    keep: Option<bool>,
 }
 
 pub fn schema(file: &TomlFile, written: Columns, time: &Spanned<String>, zone: Tz) -> Result<Schema> {
@@ -30,13 +31,14 @@ pub fn schema(file: &TomlFile, written: Columns, time: &Spanned<String>, zone: T
         let meant = nearest(time.get_ref(), written.keys().map(String::as_str)).unwrap_or_default();
         return Err(file.error(time.span(), format!("`{time}` is not in [columns]; did you mean `{meant}`?")));
     }
-    let (first, rest): (Vec<_>, Vec<_>) = written.into_iter().partition(|(name, _)| name == time.get_ref());
+    let (first, rest): (Vec<_>, Vec<_>) =
+        written.into_iter().enumerate().partition(|(_, (name, _))| name == time.get_ref());
     let mut columns = Vec::new();
     let mut owners = HashMap::new();
-    for (position, (name, options)) in first.into_iter().chain(rest).enumerate() {
+    for (position, (written_at, (name, options))) in first.into_iter().chain(rest).enumerate() {
         let span = options.span();
         let refuse = |why: String| file.error(span.clone(), format!("column `{name}`: {why}"));
-        let column = column(&name, options.into_inner()).map_err(refuse)?;
+        let column = Column { position: written_at, ..column(&name, options.into_inner()).map_err(refuse)? };
         if position == 0 { check_time(&column) } else { check_name(&name) }.map_err(|why| refuse(why.to_owned()))?;
         let field = if position == 0 { TIME_FIELD.to_owned() } else { column.field().name };
         columns.push(column);
@@ -68,6 +70,7 @@ fn column(name: &str, written: TextOr<Options>) -> Result<Column, String> {
     column.on_invalid = options.on_invalid.map_or(column.on_invalid, |keyword| keyword.0);
     column.round = options.round.unwrap_or(column.round);
     column.load = options.load.unwrap_or(column.load);
+    column.keep = options.keep.unwrap_or(column.keep);
     column.index = options.index.unwrap_or(column.index);
     Ok(column)
 }
@@ -76,8 +79,8 @@ fn check_time(column: &Column) -> Result<(), &'static str> {
     if !matches!(column.pinned, Type::Timestamp | Type::Date) {
         return Err("the time column must be a timestamp or a date; for a number, add a `format` such as epoch_ms");
     }
-    if column.on_invalid == OnInvalid::Null || !column.load {
-        return Err("every row needs its time, so it cannot have `on_invalid = \"null\"` or `load = false`");
+    if column.on_invalid == OnInvalid::Null || !column.load || column.keep {
+        return Err("every row needs its time, so it cannot have `on_invalid = \"null\"`, `load = false` or `keep`");
     }
     Ok(())
 }

@@ -210,6 +210,12 @@ impl Config {
         )
     }
 
+    /// A bucket that a job reads files from, with the store's endpoint and credentials.
+    pub fn bucket(&self, url: &str) -> Result<Location> {
+        let store = self.written.store.as_ref().map(|store| store.get_ref().clone()).unwrap_or_default();
+        self.location(&Spanned::new(0..0, url.to_owned()), &store)
+    }
+
     fn location(&self, url: &Text, table: &StoreTable) -> Result<Location> {
         let text = self.expand(url)?;
         let (name, prefix) = match text.split_once("://") {
@@ -253,8 +259,7 @@ impl Config {
 
     fn duration(&self, text: &Option<Text>, default: Duration) -> Result<Duration> {
         let Some(text) = text else { return Ok(default) };
-        humantime::parse_duration(&self.expand(text)?)
-            .map_err(|_| self.file.error(text.span(), "write a duration such as \"90s\" or \"15m\""))
+        self.file.duration(&self.expand(text)?, text.span())
     }
 
     fn optional(&self, text: &Option<Text>) -> Result<Option<String>> {

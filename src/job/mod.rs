@@ -2,6 +2,7 @@
 
 mod columns;
 mod config;
+mod source;
 mod toml_file;
 
 use std::path::Path;
@@ -11,16 +12,21 @@ use serde::Deserialize;
 use toml::Spanned;
 
 pub use config::{Auth, Bucket, Database, DruidConfig, Location, Postgres};
-use toml_file::{Keyword, TomlFile};
+pub use source::{Files, Layout, Origin, Relation, Source, Sql};
+use toml_file::{Keyword, OneOrMore, TomlFile};
 
 use crate::error::{Result, nearest};
 use crate::interval::{Calendar, Granularity};
-use crate::schema::Schema;
+use crate::schema::{OnInvalid, Schema};
 use crate::version::Format;
 
 pub struct Job {
     pub datasource: String,
     pub calendar: Calendar,
+    pub mode: Mode,
+    /// Positions in the schema. Empty if rows have no key.
+    pub key: Vec<usize>,
+    pub latest_by: Vec<usize>,
     pub engine: Engine,
     pub format: Format,
     /// The largest share of a chunk's rows that a load may remove unasked.
@@ -40,16 +46,11 @@ pub enum Engine {
     Direct,
 }
 
-pub struct Source {
-    pub database: Database,
-    pub relation: Relation,
-    pub split_by: Option<String>,
-}
-
-pub enum Relation {
-    /// A table or a view.
-    Table(String),
-    Query(String),
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Replace,
+    Upsert,
 }
 
 #[derive(Deserialize)]
@@ -59,29 +60,15 @@ struct JobFile {
     time: Spanned<String>,
     granularity: Option<Keyword<Granularity>>,
     timezone: Option<Spanned<String>>,
-    mode: Option<Keyword<Mode>>,
+    mode: Option<Spanned<Keyword<Mode>>>,
+    key: Option<Spanned<OneOrMore>>,
+    latest_by: Option<Spanned<OneOrMore>>,
     engine: Option<Keyword<Engine>>,
     format: Option<Keyword<FileFormat>>,
     compression: Option<Spanned<Keyword<Compression>>>,
     max_shrink: Option<Spanned<f64>>,
-    source: Spanned<SourceTable>,
+    source: Spanned<source::SourceTable>,
     columns: columns::Columns,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct SourceTable {
-    database: Spanned<String>,
-    table: Option<String>,
-    query: Option<String>,
-    query_file: Option<Spanned<String>>,
-    split_by: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Mode {
-    Replace,
 }
 
 #[derive(Deserialize)]
@@ -99,11 +86,13 @@ enum Compression {
 }
 
 impl Job {
+    pub const MAX_KEPT_COLUMNS: usize = 32;
+
     /// Reads a job, and the given `segmill.toml` or else the nearest one.
     pub fn load(path: &Path, config: Option<&Path>) -> Result<Self> {
         let file = TomlFile::read(path, false)?;
         let written: JobFile = file.parse()?;
-        let (None | Some(Keyword(Mode::Replace))) = written.mode;
+        let (mode_span, mode) = written.mode.map_or((0..0, Mode::Replace), |mode| (mode.span(), mode.into_inner().0));
         let datasource = datasource(&file, written.datasource)?;
         let zone = written.timezone.map_or(Ok(Tz::UTC), |name| zone(&file, name))?;
         let schema = columns::schema(&file, written.columns, &written.time, zone)?;
@@ -113,12 +102,23 @@ impl Job {
             Some(share) if (0.0..=1.0).contains(share.get_ref()) => share.into_inner(),
             Some(share) => return Err(file.error(share.span(), "`max_shrink` is a share of the rows, from 0 to 1")),
         };
-        let relation = relation(&file, &written.source)?;
+        let (key, latest_by) = (positions(&file, &schema, written.key)?, positions(&file, &schema, written.latest_by)?);
+        let kept = schema.columns.iter().filter(|column| column.keep).count();
+        let refuse = |why: &str| Err(file.error(mode_span.clone(), why));
+        if key.is_empty() && (mode == Mode::Upsert || !latest_by.is_empty()) {
+            return refuse("an upsert, and `latest_by`, need a `key`, such as key = [\"id\"]");
+        }
+        if kept > 0 && (mode != Mode::Upsert || kept > Self::MAX_KEPT_COLUMNS) {
+            return refuse("`keep` is only for upserts, and for up to 32 columns");
+        }
 
         let config = config::Config::find(path, config)?;
-        let SourceTable { database: name, split_by, .. } = written.source.into_inner();
-        let database =
-            config.database(name.get_ref())?.ok_or_else(|| file.error(name.span(), config.lacks(name.get_ref())))?;
+        let source = Source::new(&file, &config, written.source, mode, &schema)?;
+        let schema = if mode == Mode::Upsert && matches!(source.origin, Origin::Files(_)) {
+            schema.tracking_files()
+        } else {
+            schema
+        };
         Ok(Self {
             datasource,
             calendar: Calendar { granularity: written.granularity.map(|keyword| keyword.0).unwrap_or_default(), zone },
@@ -126,7 +126,10 @@ impl Job {
             format,
             max_shrink,
             schema,
-            source: Source { database, relation, split_by },
+            source,
+            mode,
+            key,
+            latest_by,
             store: config.store()?,
             druid: config.druid()?,
         })
@@ -168,14 +171,21 @@ fn format(
     }
 }
 
-fn relation(file: &TomlFile, source: &Spanned<SourceTable>) -> Result<Relation> {
-    let SourceTable { table, query, query_file, .. } = source.get_ref();
-    match (table, query, query_file) {
-        (Some(table), None, None) => Ok(Relation::Table(table.clone())),
-        (None, Some(query), None) => Ok(Relation::Query(query.clone())),
-        (None, None, Some(path)) => toml_file::read_text(&file.resolve(path.get_ref())?)
-            .map(Relation::Query)
-            .map_err(|error| file.error(path.span(), error)),
-        _ => Err(file.error(source.span(), "[source] needs exactly one of `table`, `query` and `query_file`")),
-    }
+/// The positions in the schema of the columns that a setting lists.
+fn positions(file: &TomlFile, schema: &Schema, names: Option<Spanned<OneOrMore>>) -> Result<Vec<usize>> {
+    let Some(names) = names else { return Ok(Vec::new()) };
+    let position = |name: &String| match schema.columns.iter().position(|column| column.name == *name) {
+        Some(position) if schema.columns[position].keep => {
+            Err(format!("`{name}` identifies or orders rows, so it cannot have `keep`"))
+        }
+        Some(position) if schema.columns[position].on_invalid == OnInvalid::Null => {
+            Err(format!("`{name}` identifies or orders rows, so it cannot have `on_invalid = \"null\"`"))
+        }
+        Some(position) => Ok(position),
+        None => {
+            let meant = nearest(name, schema.columns.iter().map(|column| column.name.as_str())).unwrap_or_default();
+            Err(format!("`{name}` is not in [columns]; did you mean `{meant}`?"))
+        }
+    };
+    names.get_ref().0.iter().map(position).collect::<Result<_, _>>().map_err(|why| file.error(names.span(), why))
 }

@@ -44,6 +44,10 @@ impl TomlFile {
         }
     }
 
+    pub fn duration(&self, text: &str, span: Range<usize>) -> Result<std::time::Duration> {
+        humantime::parse_duration(text).map_err(|_| self.error(span, "write a duration such as \"90s\" or \"15m\""))
+    }
+
     /// Makes absolute a path that is written in this file.
     pub fn resolve(&self, written: &str) -> Result<PathBuf> {
         let path = self.path.parent().unwrap_or(Path::new("")).join(written);
@@ -111,5 +115,26 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
             }
         }
         deserializer.deserialize_any(Either(PhantomData))
+    }
+}
+
+/// A list of names, or one name without the brackets.
+#[derive(serde::Deserialize)]
+#[serde(from = "Names")]
+pub struct OneOrMore(pub Vec<String>);
+
+#[derive(serde::Deserialize)]
+#[serde(untagged, expecting = "expected a list of column names")]
+enum Names {
+    One(String),
+    More(Vec<String>),
+}
+
+impl From<Names> for OneOrMore {
+    fn from(names: Names) -> Self {
+        Self(match names {
+            Names::One(name) => vec![name],
+            Names::More(names) => names,
+        })
     }
 }

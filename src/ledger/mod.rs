@@ -15,7 +15,7 @@ use record::{Record, State};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::store::{PARALLEL_REQUESTS, Store};
-use crate::version::Version;
+use crate::version::{Feed, Version};
 
 const FORMAT: u32 = 1;
 const RECORDS_PER_CHECKPOINT: u64 = 32;
@@ -24,8 +24,10 @@ pub struct Ledger {
     store: Store,
     datasource: String,
     state: State,
-    /// Chunks on which other runs have acted since this ledger was opened.
-    contested: Vec<Interval>,
+    /// The time that this run acts on.
+    claim: Interval,
+    /// A part of it on which another run has acted since this ledger was opened.
+    contested: Option<Interval>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,19 +39,20 @@ struct Stamped<T> {
 
 impl Ledger {
     /// Reads the newest checkpoint and the records after it.
-    pub async fn open(store: &Store, datasource: &str) -> Result<Self> {
+    pub async fn open(store: &Store, datasource: &str, claim: Interval) -> Result<Self> {
         let mut ledger = Self {
             store: store.clone(),
             datasource: datasource.to_owned(),
             state: State::default(),
-            contested: Vec::new(),
+            claim,
+            contested: None,
         };
         let checkpoints = format!("{datasource}/checkpoints");
         if let Some(newest) = store.list(&checkpoints, "", 1).await?.first() {
             ledger.state = ledger.read(format!("{checkpoints}/{newest}")).await?;
         }
         ledger.catch_up().await?;
-        ledger.contested.clear();
+        ledger.contested = None;
         Ok(ledger)
     }
 
@@ -65,23 +68,29 @@ impl Ledger {
         self.state.chunks.get(&chunk)
     }
 
-    pub fn open_tasks(&self, span: Interval) -> BTreeSet<String> {
+    pub fn feed(&self) -> Option<&Feed> {
+        self.state.feed.as_ref()
+    }
+
+    /// Tasks that may have changed the claimed time, and that no run has verified.
+    pub fn open_tasks(&self) -> BTreeSet<String> {
         self.chunks()
-            .filter(|(chunk, _)| chunk.overlaps(span))
+            .filter(|(chunk, _)| chunk.overlaps(self.claim))
             .flat_map(|(_, chunk)| chunk.open_tasks.clone())
             .collect()
     }
 
     /// The current version of each of these chunks that has one.
     pub async fn current(&self, chunks: &[Interval]) -> Result<HashMap<Interval, Version>> {
-        let record_of = |chunk: Interval| Some(self.chunk(chunk)?.current?.record);
-        let numbers: BTreeSet<u64> = chunks.iter().filter_map(|&chunk| record_of(chunk)).collect();
+        let records: HashMap<Interval, u64> =
+            chunks.iter().filter_map(|&chunk| Some((chunk, self.chunk(chunk)?.current?.record))).collect();
+        let numbers: BTreeSet<u64> = records.values().copied().collect();
         let mut versions = HashMap::new();
         for (&number, record) in numbers.iter().zip(self.read_records(numbers.iter().copied()).await?) {
             let Event::Commit(entries) = record.event else { continue };
             for entry in entries {
                 if let Entry::Version(version) = entry
-                    && record_of(version.staged.chunk) == Some(number)
+                    && records.get(&version.staged.chunk) == Some(&number)
                 {
                     versions.insert(version.staged.chunk, version);
                 }
@@ -90,12 +99,14 @@ impl Ledger {
         Ok(versions)
     }
 
-    /// Appends a record, unless another run has acted on its chunks meanwhile: this run's rows could be the older ones.
+    /// Appends a record, unless another run has acted on the claim meanwhile: this run's rows could be the older ones.
     pub async fn append(&mut self, run: &str, at: DateTime<Utc>, event: Event) -> Result<()> {
-        let (chunks, record) = (event.chunks(), Record { run: run.to_owned(), at, event });
+        let (acts, record) = (!event.chunks().is_empty(), Record { run: run.to_owned(), at, event });
         let bytes = stamp(&record)?;
         loop {
-            chunks.iter().try_for_each(|&chunk| self.refuse_contested(chunk))?;
+            if acts {
+                self.refuse_contested()?;
+            }
             let number = self.state.records + 1;
             if self.store.create(&self.record_key(number), bytes.clone()).await? {
                 break;
@@ -111,19 +122,19 @@ impl Ledger {
         Ok(())
     }
 
-    /// Fails if another run has acted on the chunk since this ledger was opened.
-    pub async fn check_uncontested(&mut self, chunk: Interval) -> Result<()> {
+    /// Fails if another run has acted on this one's claim since the ledger was opened.
+    pub async fn check_uncontested(&mut self) -> Result<()> {
         self.catch_up().await?;
-        self.refuse_contested(chunk)
+        self.refuse_contested()
     }
 
-    fn refuse_contested(&self, chunk: Interval) -> Result<()> {
-        match self.contested.iter().any(|other| other.overlaps(chunk)) {
-            true => {
-                Err(Error::busy(format!("another run took up {chunk} during this one: let it finish, then run again")))
-            }
-            false => Ok(()),
-        }
+    fn refuse_contested(&self) -> Result<()> {
+        let what =
+            |chunk: Interval| if chunk == Interval::ALL { "the datasource".to_owned() } else { chunk.to_string() };
+        let busy = |chunk| {
+            Error::busy(format!("another run took up {} during this one: let it finish, then run again", what(chunk)))
+        };
+        self.contested.map(busy).map_or(Ok(()), Err)
     }
 
     async fn catch_up(&mut self) -> Result<()> {
@@ -135,7 +146,8 @@ impl Ledger {
 
     async fn catch_up_to(&mut self, last: u64) -> Result<()> {
         for record in self.read_records(self.state.records + 1..=last).await? {
-            self.contested = Interval::union(self.contested.iter().copied().chain(record.event.chunks()));
+            self.contested =
+                self.contested.or(record.event.chunks().into_iter().find(|chunk| chunk.overlaps(self.claim)));
             self.state.apply(&record);
         }
         Ok(())

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use crate::interval::Interval;
-use crate::version::Version;
+use crate::version::{Feed, Version};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -31,6 +31,8 @@ pub enum Entry {
     Version(Version),
     /// The source was read, and the chunk needed nothing.
     Checked(Interval),
+    /// Where an upsert has got to, with the versions of the same record.
+    Feed(Feed),
     Failed {
         chunk: Interval,
         error: String,
@@ -43,6 +45,7 @@ impl Event {
         let chunk = |entry: &Entry| match entry {
             Entry::Version(version) => Some(version.staged.chunk),
             Entry::Checked(chunk) => Some(*chunk),
+            Entry::Feed(_) => Some(Interval::ALL),
             Entry::Failed { .. } => None,
         };
         match self {
@@ -57,6 +60,7 @@ pub struct State {
     /// The number of the last record applied.
     pub records: u64,
     pub chunks: BTreeMap<Interval, Chunk>,
+    pub feed: Option<Feed>,
 }
 
 /// Kept small, because a checkpoint has one for every chunk.
@@ -79,12 +83,24 @@ pub struct Current {
     pub rows: u64,
     /// The record that holds the whole version.
     pub record: u64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_expired: bool,
 }
 
 impl State {
     pub fn apply(&mut self, record: &Record) {
         self.records += 1;
         let number = self.records;
+        if let (Event::Commit(entries), Some(feed)) = (&record.event, &mut self.feed) {
+            // A version that an upsert restored is the one that its index describes.
+            let is_new = |version: &Version| {
+                self.chunks
+                    .get(&version.staged.chunk)
+                    .and_then(|chunk| chunk.current)
+                    .is_none_or(|current| current.version != version.number)
+            };
+            feed.is_indexed &= !entries.iter().any(|entry| matches!(entry, Entry::Version(version) if is_new(version)));
+        }
         let mut update = |interval: Interval, change: &dyn Fn(&mut Chunk)| {
             let chunk = self.chunks.entry(interval).or_default();
             (chunk.at, chunk.error) = (record.at, None);
@@ -96,10 +112,15 @@ impl State {
             }
             Event::Commit(entries) => entries.iter().for_each(|entry| match entry {
                 Entry::Version(version) => update(version.staged.chunk, &|chunk| {
-                    chunk.current =
-                        Some(Current { version: version.number, rows: version.staged.rows(), record: number });
+                    chunk.current = Some(Current {
+                        version: version.number,
+                        rows: version.staged.rows(),
+                        record: number,
+                        is_expired: version.druid_version.is_none() && version.staged.rows() > 0,
+                    });
                     chunk.open_tasks.clear();
                 }),
+                Entry::Feed(feed) => self.feed = Some(feed.clone()),
                 Entry::Checked(chunk) => update(*chunk, &|chunk| chunk.open_tasks.clear()),
                 Entry::Failed { chunk, error } => update(*chunk, &|chunk| chunk.error = Some(error.clone())),
             }),

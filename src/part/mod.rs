@@ -48,9 +48,22 @@ impl Part {
         self.columns.first().map_or(0, |column| column.ints.count())
     }
 
-    pub fn ranges(&self, rows_each: usize) -> impl Iterator<Item = Range<usize>> {
-        (0..self.rows()).step_by(rows_each).map(move |start| start..self.rows().min(start + rows_each))
+    pub fn bytes(&self) -> usize {
+        let column = |Packed { ints, dictionary, .. }: &Packed| {
+            ints.bytes() + 16 * dictionary.len() + dictionary.total_buffer_len()
+        };
+        self.columns.iter().map(column).sum()
     }
+
+    pub fn ranges(&self, most: usize) -> impl Iterator<Item = Range<usize>> {
+        even_ranges(0..self.rows(), most)
+    }
+}
+
+/// Cuts rows into the fewest pieces of at most so many, of about equal size.
+pub fn even_ranges(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let each = rows.len().div_ceil(rows.len().div_ceil(most).max(1)).max(1);
+    rows.clone().step_by(each).map(move |start| start..rows.end.min(start + each))
 }
 
 impl Packed {

@@ -2,6 +2,7 @@
 
 use super::Run;
 use super::report::{Done, Ending};
+use crate::druid::Rules;
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::ledger::Ledger;
@@ -24,7 +25,7 @@ pub struct Change {
 }
 
 impl Run<'_> {
-    pub(super) async fn decide(&self, ledger: &Ledger, staged: Vec<Staged>) -> Result<Decisions> {
+    pub(super) async fn decide(&self, ledger: &Ledger, rules: &Rules, staged: Vec<Staged>) -> Result<Decisions> {
         let chunks: Vec<Interval> = staged.iter().map(|staged| staged.chunk).collect();
         let (before, mut current) = tokio::try_join!(self.target.survey(&chunks), ledger.current(&chunks))?;
 
@@ -40,6 +41,10 @@ impl Run<'_> {
             let (chunk, current) = (staged.chunk, current.remove(&staged.chunk));
             let number = current.as_ref().map_or(1, |current| current.number + 1);
             let ending = match current {
+                // The rows are kept all the same, so that their keys stay known.
+                _ if rules.discarding(chunk, chrono::Utc::now()).is_some() => {
+                    Ending::Expired(Version { number, druid_version: None, staged })
+                }
                 Some(current) if served.contains(&chunk) && current.staged.digest == staged.digest => {
                     Ending::Unchanged(current)
                 }
@@ -64,7 +69,8 @@ impl Run<'_> {
     /// A lagging replica or a broken query looks just like rows that were deleted.
     fn guard_shrink(&self, staged: &Staged, current: Option<&Version>, before: &Survey) -> Result<()> {
         let (chunk, rows) = (staged.chunk, staged.rows());
-        if self.options.allow_shrink {
+        // An upsert's deletes and moves are meant, and it names chunks only to repair them.
+        if self.options.allow_shrink || self.named.binary_search(&chunk).is_err() {
             return Ok(());
         }
         let had = current.map(|current| current.staged.rows()).max(before.rows(chunk)).ok_or_else(|| {

@@ -2,12 +2,13 @@
 
 use serde::Serialize;
 use serde_json::Value;
+use tokio::task::block_in_place;
 
 use super::{Options, Run};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::interval::Interval;
-use crate::job::Job;
-use crate::source::Reading;
+use crate::job::{Job, Mode, Origin};
+use crate::source::{Reading, Scope};
 use crate::stage;
 use crate::version::{Staged, StagedFile};
 
@@ -15,19 +16,32 @@ use crate::version::{Staged, StagedFile};
 pub struct DryRun {
     pub intervals: Vec<Interval>,
     pub sql: Vec<String>,
-    /// For the first chunk, with one file standing in for those that would be staged.
+    pub files: Vec<String>,
+    /// For one chunk, with one file standing in for those that would be staged.
     pub spec: Value,
 }
 
-pub async fn dry_run(job: &Job, chunks: &[Interval], options: Options) -> Result<DryRun> {
-    let run = Run::new(job, options, &|_| {}).await?;
-    let statements = tokio::task::block_in_place(|| Reading::open(job, chunks).map(|reading| reading.statements))?;
-    let mut version = Staged::empty(chunks[0], job.schema.fields().to_vec(), job.format);
-    let key = stage::file_key(job, chunks[0], &run.id, 0);
-    version.files.push(StagedFile { key, rows: 0, bytes: 0, checksum: String::new() });
-    Ok(DryRun {
-        intervals: chunks.to_vec(),
-        sql: statements.into_iter().map(|statement| statement.sql).collect(),
-        spec: run.target.preview(&version),
-    })
+pub async fn dry_run(job: &Job, named: &[Interval], options: Options) -> Result<DryRun> {
+    let run = Run::new(job, named, options, &|_| {}).await?;
+    let is_sql = matches!(job.source.origin, Origin::Sql(_));
+    let plan = if named.is_empty() {
+        let feed = run.stored_feed(&run.open_ledger().await?)?;
+        block_in_place(|| run.open_changes(&feed).map(|(reading, _)| reading.plan()))?
+    } else if is_sql || job.mode == Mode::Replace {
+        block_in_place(|| Reading::open(job, Scope::Chunks(named)).map(|reading| reading.plan()))?
+    } else {
+        Vec::new()
+    };
+    let (sql, files) = if is_sql { (plan, Vec::new()) } else { (Vec::new(), plan) };
+
+    let chunk = named.first().copied().or_else(|| job.calendar.chunk_at(run.now().timestamp_millis()));
+    let chunk = chunk.ok_or_else(|| Error::usage("--now is out of range"))?;
+    let mut version = Staged::empty(chunk, job.schema.fields().to_vec(), job.format);
+    version.files.push(StagedFile {
+        key: stage::file_key(job, chunk, &run.id, 0),
+        rows: 0,
+        bytes: 0,
+        checksum: String::new(),
+    });
+    Ok(DryRun { intervals: named.to_vec(), sql, files, spec: run.target.preview(&version) })
 }

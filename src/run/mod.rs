@@ -1,22 +1,29 @@
 //! The order of steps in each command, and the rules for what is recorded.
 
+mod adopt;
+mod changes;
 mod decide;
 mod dry_run;
+mod feed;
 mod ingest;
 mod publish;
 mod report;
 mod staging;
 mod status;
+mod upsert;
 
 use chrono::{DateTime, Utc};
 
+pub use adopt::adopt;
 pub use dry_run::{DryRun, dry_run};
 pub use ingest::ingest;
 pub use report::{ChunkReport, Outcome, Report};
 pub use status::{ChunkStatus, State, status};
 
 use crate::error::{Error, Result};
-use crate::job::Job;
+use crate::interval::Interval;
+use crate::job::{Job, Mode};
+use crate::ledger::Ledger;
 use crate::progress::Progress;
 use crate::store::{Store, Uploads};
 use crate::target::Target;
@@ -35,6 +42,8 @@ pub struct Options {
 struct Run<'a> {
     id: String,
     job: &'a Job,
+    /// The chunks of `--interval`, in order.
+    named: &'a [Interval],
     options: Options,
     progress: Progress<'a>,
     store: Store,
@@ -44,11 +53,17 @@ struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// Contacts nothing yet.
-    async fn new(job: &'a Job, options: Options, progress: Progress<'a>) -> Result<Self> {
+    async fn new(job: &'a Job, named: &'a [Interval], options: Options, progress: Progress<'a>) -> Result<Self> {
         let id = format!("{}-{:08x}", Utc::now().format("%Y%m%dT%H%M%SZ"), getrandom::u32().map_err(Error::bug)?);
         let store = Store::open(&job.store).await;
         let target = Target::new(job, &store, &id, options.memory).await?;
-        Ok(Self { uploads: Uploads::new(&store, options.memory), id, job, options, progress, store, target })
+        Ok(Self { uploads: Uploads::new(&store, options.memory), id, job, named, options, progress, store, target })
+    }
+
+    /// A replacement claims its chunks. Anything else depends on the whole datasource.
+    async fn open_ledger(&self) -> Result<Ledger> {
+        let claim = Interval::span(self.named.iter().copied()).filter(|_| self.job.mode == Mode::Replace);
+        Ledger::open(&self.store, &self.job.datasource, claim.unwrap_or(Interval::ALL)).await
     }
 
     fn now(&self) -> DateTime<Utc> {

@@ -1,14 +1,14 @@
 //! Publishes changed chunks, verifies them, and undoes those that are certainly wrong.
 
-use std::collections::BTreeMap;
-
 use super::Run;
 use super::decide::Change;
 use super::report::{Done, Ending, Stopwatch};
 use crate::druid::Segment;
 use crate::error::{Error, Kind, Result};
 use crate::interval::Interval;
+use crate::job::Mode;
 use crate::ledger::{Event, Ledger};
+use crate::progress;
 use crate::target::{Survey, Verdict};
 use crate::version::{Staged, Version};
 
@@ -25,16 +25,25 @@ impl Run<'_> {
         }
         let versions: Vec<&Staged> = changes.iter().map(|change| &change.staged).collect();
         watch.step("publishing");
+        // After a failure, new segments may be ours or another loader's. The task stays open, so the next run publishes again.
         let sent = self.send(ledger, before, &versions).await;
-        watch.step("verifying");
-        let mut verdicts = match self.verdicts(before, &versions, &sent).await {
+        let verified = async {
+            sent?;
+            watch.step("verifying");
+            self.target.verify(before, &versions).await
+        };
+        let mut verdicts = match verified.await {
             Ok(verdicts) => verdicts,
             Err(error) => {
                 return changes.iter().map(|change| Done::failed(change.staged.chunk, error.clone())).collect();
             }
         };
 
-        let verified = verdicts.iter().filter(|(_, verdict)| matches!(verdict, Verdict::Verified(_)));
+        // An upsert's chunks are right only together: a key may have moved from one to another.
+        let is_wrong = |verdict: &Verdict| matches!(verdict, Verdict::Mismatch { .. } | Verdict::NeverLoaded(_));
+        let undo_all = self.job.mode == Mode::Upsert && verdicts.values().any(is_wrong);
+        let verified =
+            verdicts.iter().filter(|_| !undo_all).filter(|(_, verdict)| matches!(verdict, Verdict::Verified(_)));
         if let Err(error) = self.target.retire(before, verified.map(|(&chunk, _)| chunk)).await {
             self.warn(&format!(
                 "the old segments are hidden but still marked used, until the Coordinator retires them: {error}"
@@ -45,8 +54,12 @@ impl Run<'_> {
             let chunk = change.staged.chunk;
             let failed = |error: Error| Ending::Failed { error, restored: None };
             let ending = match verdicts.remove(&chunk).expect("every version has a verdict") {
+                Verdict::Verified(proof) if undo_all => {
+                    let error = Error::data(format!("{chunk} was undone with the rest of its upsert"));
+                    self.undo(ledger, before, change.previous, proof.segments(), error).await
+                }
                 Verdict::Verified(proof) => Ending::Published(proof.into_version(change.staged, change.number)),
-                Verdict::NotPublished => failed(sent.clone().err().unwrap_or_else(|| self.unread(&change.staged))),
+                Verdict::NotPublished => failed(self.unread(&change.staged)),
                 Verdict::Unknown(error) => failed(error.context(chunk)),
                 Verdict::NeverLoaded(segments) => {
                     failed(self.withdraw(ledger, before, &segments, never_loaded(chunk)).await)
@@ -69,21 +82,8 @@ impl Run<'_> {
     async fn announce(&self, ledger: &mut Ledger, chunks: Vec<Interval>) -> Result<String> {
         let id = format!("segmill_{}_{}_{}", self.job.datasource, self.id, ledger.records() + 1);
         ledger.append(&self.id, self.now(), Event::Task { id: id.clone(), chunks }).await?;
+        (self.progress)(progress::Event::Task(&id));
         Ok(id)
-    }
-
-    /// A failed task may have published all the same, so Druid is asked either way.
-    async fn verdicts(
-        &self,
-        before: &Survey,
-        versions: &[&Staged],
-        sent: &Result<()>,
-    ) -> Result<BTreeMap<Interval, Verdict>> {
-        match sent {
-            // Any new segments are the other run's.
-            Err(error) if error.kind == Kind::Busy => Err(error.clone()),
-            _ => self.target.verify(before, versions).await.map_err(|error| sent.clone().err().unwrap_or(error)),
-        }
     }
 
     /// Publishes the previous version again, which leaves no gap. With none, withdraws the new segments.
@@ -116,12 +116,12 @@ impl Run<'_> {
     }
 
     async fn republish(&self, ledger: &mut Ledger, Version { number, staged, .. }: Version) -> Result<Version> {
-        self.restage(&staged).await?;
+        self.restage(&staged)?;
         let before = self.target.survey(&[staged.chunk]).await?;
-        let sent = self.send(ledger, &before, &[&staged]).await;
-        match self.verdicts(&before, &[&staged], &sent).await?.remove(&staged.chunk) {
+        self.send(ledger, &before, &[&staged]).await?;
+        match self.target.verify(&before, &[&staged]).await?.remove(&staged.chunk) {
             Some(Verdict::Verified(proof)) => Ok(proof.into_version(staged, number)),
-            Some(Verdict::NotPublished) => Err(sent.err().unwrap_or_else(|| self.unread(&staged))),
+            Some(Verdict::NotPublished) => Err(self.unread(&staged)),
             _ => Err(Error::unavailable("it could not be verified either")),
         }
     }
@@ -130,7 +130,7 @@ impl Run<'_> {
     async fn withdraw(&self, ledger: &mut Ledger, before: &Survey, new: &[Segment], error: Error) -> Error {
         let chunk = new[0].interval;
         let withdrawn = async {
-            ledger.check_uncontested(chunk).await?;
+            ledger.check_uncontested().await?;
             self.target.withdraw(before, chunk, new).await
         };
         match withdrawn.await {

@@ -21,6 +21,9 @@ pub(super) enum Ending {
     /// A new version that Druid cannot tell from the one it serves.
     Stored(Version),
     Unchanged(Version),
+    Adopted(Version),
+    /// Behind a drop rule, and so not published.
+    Expired(Version),
     Empty,
     Failed {
         error: Error,
@@ -33,13 +36,20 @@ impl Done {
         Self { chunk, ending: Ending::Failed { error, restored: None } }
     }
 
+    pub fn error(&self) -> Option<&Error> {
+        if let Ending::Failed { error, .. } = &self.ending { Some(error) } else { None }
+    }
+
     pub fn keeps_files(&self) -> bool {
-        matches!(self.ending, Ending::Published(_) | Ending::Stored(_))
+        matches!(self.ending, Ending::Published(_) | Ending::Stored(_) | Ending::Expired(_))
     }
 
     pub fn into_entries(self) -> Vec<Entry> {
         match self.ending {
-            Ending::Published(version) | Ending::Stored(version) => vec![Entry::Version(version)],
+            Ending::Published(version)
+            | Ending::Stored(version)
+            | Ending::Adopted(version)
+            | Ending::Expired(version) => vec![Entry::Version(version)],
             Ending::Unchanged(_) | Ending::Empty => vec![Entry::Checked(self.chunk)],
             Ending::Failed { error, restored } => {
                 let failed = Entry::Failed { chunk: self.chunk, error: excerpt(&error.message, 600) };
@@ -56,6 +66,8 @@ pub enum Outcome {
     Unchanged,
     Cleared,
     Empty,
+    Expired,
+    Adopted,
     Failed,
 }
 
@@ -76,6 +88,8 @@ pub struct Report {
     pub chunks: Vec<ChunkReport>,
     /// The time spent in each step.
     pub seconds: IndexMap<&'static str, f64>,
+    #[serde(skip)]
+    unrecorded: Option<Error>,
 }
 
 impl Report {
@@ -85,6 +99,8 @@ impl Report {
                 Ending::Published(version) if version.staged.rows() == 0 => (Outcome::Cleared, Some(version), None),
                 Ending::Published(version) => (Outcome::Loaded, Some(version), None),
                 Ending::Stored(version) | Ending::Unchanged(version) => (Outcome::Unchanged, Some(version), None),
+                Ending::Adopted(version) => (Outcome::Adopted, Some(version), None),
+                Ending::Expired(version) => (Outcome::Expired, Some(version), None),
                 Ending::Empty => (Outcome::Empty, None, None),
                 Ending::Failed { error, .. } => (Outcome::Failed, None, Some(error.clone())),
             };
@@ -99,19 +115,16 @@ impl Report {
         };
         let mut chunks: Vec<ChunkReport> = done.iter().map(chunk).collect();
         chunks.sort_by_key(|chunk| chunk.interval);
-        Self { chunks, seconds: IndexMap::new() }
+        Self { chunks, seconds: IndexMap::new(), unrecorded: None }
     }
 
     /// The first chunk's failure, with the messages of any that failed differently.
     pub fn error(&self) -> Option<Error> {
         const SHOWN: usize = 5;
-        let mut errors: Vec<&Error> = self.chunks.iter().filter_map(|chunk| chunk.error.as_ref()).collect();
+        let mut errors: Vec<&Error> =
+            self.chunks.iter().filter_map(|chunk| chunk.error.as_ref()).chain(&self.unrecorded).collect();
         errors.dedup();
         errors.into_iter().take(SHOWN).cloned().reduce(Error::note)
-    }
-
-    pub(super) fn any_succeeded(&self) -> bool {
-        self.chunks.iter().any(|chunk| chunk.error.is_none())
     }
 
     /// Fails every chunk that had not failed already.
@@ -119,6 +132,7 @@ impl Report {
         for chunk in self.chunks.iter_mut().filter(|chunk| chunk.error.is_none()) {
             (chunk.outcome, chunk.error) = (Outcome::Failed, Some(error.clone()));
         }
+        self.unrecorded = Some(error);
     }
 
     pub(super) fn timed(self, mut watch: Stopwatch) -> Self {

@@ -17,6 +17,8 @@ use crate::store::Store;
 pub enum State {
     Loaded,
     Cleared,
+    /// It lies behind a drop rule, so its rows are staged and not served.
+    Expired,
     /// The source has never had rows for it.
     Empty,
     /// No run has tried it.
@@ -41,7 +43,7 @@ pub struct ChunkStatus {
 
 /// Of the given chunks, or else of all from the first to the last that the ledger knows. A gap is then one entry.
 pub async fn status(job: &Job, chunks: Option<&[Interval]>) -> Result<Vec<ChunkStatus>> {
-    let ledger = Ledger::open(&Store::open(&job.store).await, &job.datasource).await?;
+    let ledger = Ledger::open(&Store::open(&job.store).await, &job.datasource, Interval::ALL).await?;
     let known: BTreeMap<Interval, Option<&Chunk>> = match chunks {
         Some(chunks) => chunks.iter().map(|&chunk| (chunk, ledger.chunk(chunk))).collect(),
         None => {
@@ -61,6 +63,7 @@ pub async fn status(job: &Job, chunks: Option<&[Interval]>) -> Result<Vec<ChunkS
             (_, Some(task), _) if running.contains(task) => State::Running,
             (_, Some(_), _) => State::Unverified,
             (_, _, None) => State::Empty,
+            (_, _, Some(current)) if current.is_expired => State::Expired,
             (_, _, Some(current)) if current.rows == 0 => State::Cleared,
             (_, _, Some(_)) => State::Loaded,
         };

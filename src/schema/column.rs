@@ -18,6 +18,10 @@ pub struct Column {
     pub format: Option<TimeFormat>,
     pub load: bool,
     pub index: bool,
+    /// Whether a change that leaves it null keeps the old value.
+    pub keep: bool,
+    /// Its place in the job, which is its place in a file without a header.
+    pub position: usize,
 }
 
 impl Column {
@@ -30,6 +34,8 @@ impl Column {
             format: None,
             load: true,
             index: true,
+            keep: false,
+            position: 0,
         }
     }
 }
@@ -40,9 +46,35 @@ pub enum Type {
     Long,
     Double,
     Boolean,
-    Decimal { precision: u32, scale: u32, form: DecimalForm },
+    Decimal {
+        precision: u32,
+        scale: u32,
+        form: DecimalForm,
+    },
     Timestamp,
     Date,
+    /// An [`Op`]. Only `source.op` has this type.
+    Op,
+}
+
+/// What a change does to its key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Op {
+    Insert,
+    Update,
+    Delete,
+}
+
+impl Op {
+    /// By the numbers that frames hold.
+    pub const ALL: [Self; 3] = [Self::Insert, Self::Update, Self::Delete];
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let is = |words: [&str; 2]| words.iter().any(|word| word.eq_ignore_ascii_case(text.trim()));
+        [(["I", "insert"], Self::Insert), (["U", "update"], Self::Update), (["D", "delete"], Self::Delete)]
+            .into_iter()
+            .find_map(|(words, op)| is(words).then_some(op))
+    }
 }
 
 /// How Druid, which has no decimals, holds one.
@@ -134,6 +166,11 @@ impl FromStr for TimeFormat {
             // chrono skips a zone's name without applying it, which would shift the time silently.
             _ if text.contains("%Z") => {
                 Err("`%Z` is ambiguous: use `%z` for an offset, or the job's `timezone`".to_owned())
+            }
+            // Elsewhere `%f` is a fraction, and for chrono a count of nanoseconds.
+            _ if text.contains(".%f") => text.replace(".%f", "%.f").parse(),
+            _ if text.contains("%f") => {
+                Err("write a fraction of a second as `.%f`, or as `%3f` or `%6f` for so many digits".to_owned())
             }
             _ => match StrftimeItems::new(text).parse_to_owned() {
                 Ok(items) if text.contains('%') => Ok(Self::Pattern { text: text.to_owned(), items }),

@@ -5,9 +5,11 @@ mod column;
 use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 
-pub use column::{Column, DecimalForm, OnInvalid, TimeFormat, Type};
+pub use column::{Column, DecimalForm, OnInvalid, Op, TimeFormat, Type};
 
 pub const TIME_FIELD: &str = "__time";
+/// Names the file that a row came from, so that a file which arrives late still takes its place in the order.
+pub const FILE_FIELD: &str = "__file";
 
 /// A job's columns. The time column is first; the others keep the job's order.
 #[derive(Debug, Clone)]
@@ -18,7 +20,7 @@ pub struct Schema {
 }
 
 /// The only three types that every Druid release reads alike.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Long,
@@ -45,6 +47,23 @@ impl Schema {
         Self { columns, zone, fields }
     }
 
+    /// Adds [`FILE_FIELD`] as the last field.
+    pub fn tracking_files(mut self) -> Self {
+        self.fields.push(Field { name: FILE_FIELD.to_owned(), kind: Kind::String, loaded: false, indexed: false });
+        self
+    }
+
+    pub fn tracks_files(&self) -> bool {
+        self.fields.last().is_some_and(|field| field.name == FILE_FIELD)
+    }
+
+    /// The positions of the fields that hold a column.
+    pub fn fields_of(&self, column: usize) -> std::ops::Range<usize> {
+        let width = |column: &Column| 1 + usize::from(column.pinned == Type::Timestamp);
+        let start = self.columns[..column].iter().map(width).sum();
+        start..start + width(&self.columns[column])
+    }
+
     pub fn time(&self) -> &Column {
         &self.columns[0]
     }
@@ -63,7 +82,7 @@ impl Column {
             Type::String | Type::Decimal { form: DecimalForm::String, .. } => (name, Kind::String),
             Type::Double | Type::Decimal { form: DecimalForm::Double, .. } => (name, Kind::Double),
             Type::Decimal { scale, form: DecimalForm::Long, .. } => (format!("{name}_e{scale}"), Kind::Long),
-            Type::Long | Type::Boolean | Type::Timestamp | Type::Date => (name, Kind::Long),
+            Type::Long | Type::Boolean | Type::Timestamp | Type::Date | Type::Op => (name, Kind::Long),
         };
         Field { name, kind, loaded: self.load, indexed: self.index && kind == Kind::String }
     }

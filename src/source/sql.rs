@@ -1,9 +1,10 @@
 //! What every SQL source does with a user's query and column names.
 
+use super::{Request, Scope};
 use crate::error::{Error, Result, nearest};
 use crate::interval::Interval;
 use crate::job::Relation;
-use crate::schema::Schema;
+use crate::transform::Window;
 
 pub fn quote(identifier: &str) -> String {
     format!("\"{}\"", identifier.replace('"', "\"\""))
@@ -93,16 +94,30 @@ pub fn find_column(name: &str, source: &[&str]) -> Result<usize> {
     }
 }
 
-/// The position of each pinned column among the source's.
-pub fn find_columns(schema: &Schema, relation: &Relation, source: &[&str]) -> Result<Vec<usize>> {
-    let positions =
-        schema.columns.iter().map(|column| find_column(&column.name, source)).collect::<Result<Vec<_>>>()?;
-    match (relation, (0..source.len()).find(|position| !positions.contains(position))) {
+/// The position among the source's of each column to read.
+pub fn find_columns(request: &Request, relation: &Relation, source: &[&str]) -> Result<Vec<usize>> {
+    let columns = request.schema.columns.iter();
+    let positions = columns.map(|column| find_column(&column.name, source)).collect::<Result<Vec<_>>>()?;
+    let changed_at = request.changed_at.and_then(|name| find_column(name, source).ok());
+    match (relation, (0..source.len()).find(|position| !positions.contains(position) && changed_at != Some(*position)))
+    {
         (Relation::Query(_), Some(extra)) => Err(Error::usage(format!(
             "the query returns `{}`, which is not pinned: add it to [columns], or leave it out of the query",
             source[extra]
         ))),
         _ => Ok(positions),
+    }
+}
+
+/// The query to run for each window of a request, with its bounds written by `literal`.
+pub fn queries(query: &str, request: &Request, literal: impl Fn(i64) -> String) -> Vec<(String, Window)> {
+    let template = Template::new(query);
+    match request.scope {
+        // Each chunk gets its own bounds, so its rows do not depend on which others were loaded with it.
+        Scope::Chunks(chunks) if template.has_bounds() => {
+            chunks.iter().map(|&chunk| (template.render(chunk, &literal), Window::Promised(chunk))).collect()
+        }
+        _ => vec![(template.render(Interval::ALL, literal), request.window())],
     }
 }
 

@@ -12,10 +12,10 @@ use rusqlite::types::ValueRef;
 use rusqlite::{ErrorCode, OpenFlags};
 
 use super::sql::{self, Template};
-use super::{Connection, Reading, Sink, Statement, span};
+use super::{Batch, Connection, Opened, Request, Sink, Statement};
 use crate::error::{Error, Result, excerpt};
-use crate::interval::{Interval, iso};
-use crate::job::{Job, Relation};
+use crate::interval::iso;
+use crate::job::{Relation, Sql};
 use crate::schema::{Schema, TimeFormat};
 use crate::transform::{Pinner, Scalar, Window, instant_of};
 
@@ -28,36 +28,37 @@ struct Sqlite {
     incomparable: Arc<OnceLock<Error>>,
 }
 
-pub fn open(path: &Path, job: &Job, chunks: &[Interval]) -> Result<Reading> {
-    let sqlite = Sqlite::open(path, &job.schema)?;
-    let whole = Window::Filter(span(chunks));
-    let sources = match &job.source.relation {
-        Relation::Table(table) => vec![(format!("SELECT * FROM {}", sql::quote(table)), whole)],
+pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
+    // SQLite has no clock of its own, and does not show its open transactions.
+    let settled_until = Some(chrono::Utc::now().timestamp_millis());
+    let sqlite = Sqlite::open(path, request.pinned)?;
+    let sources = match &source.relation {
+        Relation::Table(table) => vec![(format!("SELECT * FROM {}", sql::quote(table)), request.window())],
         Relation::Query(query) => {
-            let template = Template::new(query);
-            let render = |chunk| template.render(chunk, |instant| literal(instant, &job.schema));
-            if template.has_bounds() {
-                refuse_digit_patterns(&job.schema)?;
-                chunks.iter().map(|&chunk| (render(chunk), Window::Promised(chunk))).collect()
-            } else {
-                vec![(render(span(chunks)), whole)]
+            if Template::new(query).has_bounds() {
+                refuse_digit_patterns(request.pinned)?;
             }
+            sql::queries(query, request, |instant| literal(instant, request.pinned))
         }
     };
     let columns = {
         let described = sqlite.connection.prepare(&sources[0].0).map_err(failure)?;
         let names: Vec<&str> = described.column_names().collect();
-        let positions = sql::find_columns(&job.schema, &job.source.relation, &names)?;
+        let positions = sql::find_columns(request, &source.relation, &names)?;
         positions.into_iter().map(|position| sql::quote(names[position])).collect::<Vec<_>>().join(", ")
     };
-    let statement = |(source, window): (String, Window)| {
-        let from = match &job.source.relation {
+    let statement = |(query, window): (String, Window)| {
+        let from = match &source.relation {
             Relation::Table(table) => sql::quote(table),
-            Relation::Query(_) => sql::subquery(&source),
+            Relation::Query(_) => sql::subquery(&query),
         };
         Statement { sql: format!("SELECT {columns} FROM {from}"), window }
     };
-    Ok(Reading { statements: sources.into_iter().map(statement).collect(), connections: vec![Box::new(sqlite)] })
+    Ok(Opened {
+        statements: sources.into_iter().map(statement).collect(),
+        connections: vec![Box::new(sqlite)],
+        settled_until,
+    })
 }
 
 fn literal(millis: i64, schema: &Schema) -> String {
@@ -93,7 +94,7 @@ impl Sqlite {
         let (noted, format, zone) = (incomparable.clone(), schema.time().format.clone(), schema.zone);
         let instant = move |text: &str| {
             let value = Scalar::Text(text);
-            let instant = instant_of(&value, None, zone).or_else(|_| instant_of(&value, format.as_ref(), zone));
+            let instant = instant_of(&value, format.as_ref(), zone).or_else(|_| instant_of(&value, None, zone));
             let complain =
                 |why| Error::data(format!("the query compares {:?} with a time bound: {why}", excerpt(text, 80)));
             instant.map_err(|why| noted.get_or_init(|| complain(why)).clone()).ok()
@@ -121,11 +122,11 @@ impl Connection for Sqlite {
                 pinner.extend(column, once(scalar(value)));
             }
             if pinner.rows() == Pinner::FRAME_ROWS || bytes >= Pinner::FRAME_BYTES {
-                sink(pinner.take_frame()?)?;
+                sink(Batch::take(pinner)?)?;
                 bytes = 0;
             }
         }
-        self.incomparable.get().cloned().map_or_else(|| sink(pinner.take_frame()?), Err)
+        self.incomparable.get().cloned().map_or_else(|| sink(Batch::take(pinner)?), Err)
     }
 }
 

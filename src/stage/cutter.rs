@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use polars_core::frame::DataFrame;
-
 use crate::error::Result;
 use crate::interval::Interval;
 use crate::schema::Schema;
@@ -14,28 +12,26 @@ const LIKELY_TO_FILL: usize = 50_000;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
-    rows: usize,
     bytes: usize,
 }
 
 impl Limits {
+    /// A little over the five million that Druid advises, so that a reader's share of a round number stays whole.
+    const MAX_ROWS: usize = 6_000_000;
     /// Keeps a segment well inside the format's 2 GiB.
     const MAX_BYTES: usize = 700 << 20;
     /// Keeps a JSON file, where every repeat of a string is written out, well inside what an upload can take.
     const MAX_TEXT_BYTES: usize = 4 << 30;
 
     /// A reader's memory holds the part that is filling, the one being encoded, and room to work on that one.
-    pub fn new(reader_memory: usize, rows: usize) -> Self {
-        Self {
-            rows: rows.min(PartBuilder::MAX_ROWS - Pinner::FRAME_ROWS),
-            bytes: (reader_memory / 100 * 36).min(Self::MAX_BYTES),
-        }
+    pub fn new(reader_memory: usize) -> Self {
+        Self { bytes: (reader_memory / 100 * 36).min(Self::MAX_BYTES) }
     }
 
     pub fn exceeded_by<'b>(self, builders: &[&PartBuilder<'b>]) -> bool {
         let total =
             |measure: fn(&PartBuilder<'b>) -> usize| builders.iter().map(|builder| measure(builder)).sum::<usize>();
-        total(PartBuilder::rows) >= self.rows
+        total(PartBuilder::rows) >= Self::MAX_ROWS
             || total(PartBuilder::bytes) >= self.bytes
             || total(PartBuilder::text_bytes) >= Self::MAX_TEXT_BYTES
     }
@@ -55,13 +51,19 @@ impl<'a> Cutter<'a> {
         Self { schema, chunks, limits, open: BTreeMap::new(), open_bytes: 0 }
     }
 
-    /// Takes a frame whose rows all lie in the chunks, and hands each part that is now full to `emit`.
-    pub fn push(&mut self, frame: &DataFrame, emit: &impl Fn(usize, PartBuilder<'a>) -> Result<()>) -> Result<()> {
-        let stored = Stored::new(self.schema, frame)?;
-        let chunk_of = |time: i64| self.chunks.partition_point(|chunk| chunk.end <= time);
+    /// Takes rows that all lie in the chunks, and hands each part that is now full to `emit`.
+    pub fn push(&mut self, stored: &Stored, emit: &impl Fn(usize, PartBuilder<'a>) -> Result<()>) -> Result<()> {
+        let chunk_of = |time: i64| {
+            let position = self.chunks.partition_point(|chunk| chunk.end <= time);
+            assert!(
+                self.chunks.get(position).is_some_and(|chunk| chunk.holds(time)),
+                "a row lies in none of the chunks"
+            );
+            position
+        };
         let Some(first) = stored.times().first().map(|&time| chunk_of(time)) else { return Ok(()) };
         if stored.times().iter().all(|&time| self.chunks[first].holds(time)) {
-            self.append(first, &stored, None, emit)?;
+            self.append(first, stored, None, emit)?;
         } else {
             let mut rows_by_chunk = BTreeMap::<usize, Vec<usize>>::new();
             stored
@@ -69,7 +71,7 @@ impl<'a> Cutter<'a> {
                 .iter()
                 .enumerate()
                 .for_each(|(row, &time)| rows_by_chunk.entry(chunk_of(time)).or_default().push(row));
-            rows_by_chunk.iter().try_for_each(|(&chunk, rows)| self.append(chunk, &stored, Some(rows), emit))?;
+            rows_by_chunk.iter().try_for_each(|(&chunk, rows)| self.append(chunk, stored, Some(rows), emit))?;
         }
         while self.open_bytes > self.limits.bytes
             && let Some((&largest, _)) = self.open.iter().max_by_key(|(_, builder)| builder.bytes())
@@ -96,7 +98,7 @@ impl<'a> Cutter<'a> {
         let rows_before = builder.rows();
         builder.append(stored, rows);
         if is_alone && (rows_before..builder.rows()).contains(&LIKELY_TO_FILL) {
-            builder.reserve(self.limits.rows.min(self.limits.bytes / self.schema.columns.len()) + Pinner::FRAME_ROWS);
+            builder.reserve(Limits::MAX_ROWS.min(self.limits.bytes / self.schema.columns.len()) + Pinner::FRAME_ROWS);
         }
         self.open_bytes += builder.bytes();
         if self.limits.exceeded_by(&[builder]) { self.close(chunk, emit) } else { Ok(()) }

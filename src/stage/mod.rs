@@ -1,25 +1,26 @@
 //! Turns frames into sorted files on the store, with their figures and digest.
 
 mod cutter;
-mod json;
-mod parquet;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
-use polars_core::frame::DataFrame;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
 use crate::figures::{Digest, Figures};
+use crate::format::{self, Sink};
 use crate::interval::Interval;
 use crate::job::Job;
-use crate::part::Part;
-use crate::store::{Store, Uploads};
+use crate::part::{Part, even_ranges};
+use crate::schema::Field;
+use crate::store::Uploads;
+use crate::threads;
 use crate::transform::PartBuilder;
-use crate::version::{Format, Staged, StagedFile};
+use crate::version::{Staged, StagedFile};
 use cutter::{Cutter, Limits};
 
 /// A reader's last rows of a chunk wait for the other readers' if they are fewer, so small chunks get one file.
@@ -32,7 +33,7 @@ pub struct Settings<'a> {
     pub run: &'a str,
     pub memory: usize,
     pub readers: usize,
-    /// The most rows in a file.
+    /// The most rows in a file. A larger part is cut into files that follow one another in time.
     pub file_rows: usize,
 }
 
@@ -62,14 +63,14 @@ impl<'a> Stager<'a> {
         Self { job, chunks, settings, uploads, on_part, files_begun: 0.into(), staged, leftovers: Mutex::default() }
     }
 
-    /// Stages one reader's frames. A full part is encoded on another thread while the next one fills.
-    pub fn collect(&self, feed: impl FnOnce(&mut dyn FnMut(DataFrame) -> Result<()>) -> Result<()>) -> Result<()> {
+    /// Stages one reader's rows. A full part is encoded on another thread while the next one fills.
+    pub fn collect(&self, feed: impl FnOnce(Sink) -> Result<()>) -> Result<()> {
         let mut cutter = Cutter::new(&self.job.schema, self.chunks, self.limits());
         let (full, to_encode) = mpsc::sync_channel(0);
         thread::scope(|scope| {
             let encoder = scope.spawn(|| to_encode.into_iter().try_for_each(|(chunk, rows)| self.write(chunk, rows)));
             let encode = move |chunk, rows| full.send((chunk, rows)).map_err(|_| Error::bug("the encoder stopped"));
-            let read = feed(&mut |frame| cutter.push(&frame, &encode)).and_then(|()| {
+            let read = feed(&mut |stored| cutter.push(&stored, &encode)).and_then(|()| {
                 for (chunk, rows) in cutter.into_rest() {
                     if rows.rows() < LEAST_ROWS_ALONE {
                         self.leftovers.lock().expect("no holder panics").entry(chunk).or_default().push(rows);
@@ -100,35 +101,29 @@ impl<'a> Stager<'a> {
             }
             Ok::<_, Error>(())
         };
-        thread::scope(|scope| {
-            let writers: Vec<_> = (0..self.settings.readers).map(|_| scope.spawn(write_leftovers)).collect();
-            writers.into_iter().try_for_each(|writer| writer.join().expect("a writer panicked"))
-        })?;
+        threads::on_each(self.settings.readers, write_leftovers)?;
         Ok(self.staged.into_inner().expect("no holder panics"))
     }
 
     fn limits(&self) -> Limits {
-        Limits::new(self.settings.memory / self.settings.readers, self.settings.file_rows)
+        Limits::new(self.settings.memory / self.settings.readers)
     }
 
     fn write(&self, chunk: usize, rows: PartBuilder) -> Result<()> {
         let part = rows.finish();
-        let number = self.files_begun.fetch_add(1, Ordering::Relaxed);
-        let key = file_key(self.job, self.chunks[chunk], self.settings.run, number);
-
-        let mut upload = self.uploads.begin(&key);
-        let written = match self.job.format {
-            Format::Parquet => parquet::write(&part, &mut upload),
-            Format::Json => json::write(&part, &mut upload),
-            Format::JsonGzip => json::write_gzip(&part, &mut upload),
-        };
-        written.map_err(|error| upload.explain(error))?;
-        let (bytes, checksum) = upload.finish()?;
-
-        let file = StagedFile { key, rows: part.rows() as u64, bytes, checksum: format!("{checksum:016x}") };
+        let slices = even_ranges(0..part.rows(), self.settings.file_rows);
+        let files = slices.map(|rows| self.write_file(self.chunks[chunk], &part, rows)).collect::<Result<_>>()?;
         let (figures, digest) = (Figures::of(&part), Digest::of(&part));
-        self.staged.lock().expect("no holder panics")[chunk].add(file, figures, digest);
+        self.staged.lock().expect("no holder panics")[chunk].add(files, figures, digest);
         (self.on_part)(self.chunks[chunk], part)
+    }
+
+    fn write_file(&self, chunk: Interval, part: &Part, rows: Range<usize>) -> Result<StagedFile> {
+        let key = file_key(self.job, chunk, self.settings.run, self.files_begun.fetch_add(1, Ordering::Relaxed));
+        let mut upload = self.uploads.begin(&key);
+        format::write(self.job.format, part, rows.clone(), &mut upload).map_err(|error| upload.explain(error))?;
+        let (bytes, checksum) = upload.finish()?;
+        Ok(StagedFile { key, rows: rows.len() as u64, bytes, checksum: format!("{checksum:016x}") })
     }
 }
 
@@ -141,21 +136,22 @@ pub fn file_key(job: &Job, chunk: Interval, run: &str, number: usize) -> String 
     format!("{}{number:05}.{}", folder(job, chunk, run), job.format.extension())
 }
 
-/// Reads a staged file back, and checks that it is the one that was written.
-pub async fn read(store: &Store, staged: &Staged, file: &StagedFile) -> Result<Part> {
-    let damaged = |why: &str| Error::data(format!("the staged file {} {why}", store.address(&file.key)));
-    let bytes = store.get(&file.key).await?.ok_or_else(|| damaged("is gone"))?;
+/// Reads a staged file back as these fields, having checked that it is the one that was written. It blocks.
+pub fn read(uploads: &Uploads, staged: &Staged, file: &StagedFile, fields: &[Field], sink: Sink) -> Result<()> {
+    let damaged = |why: &str| Error::data(format!("the staged file {} {why}", uploads.store().address(&file.key)));
+    let bytes = uploads.get(&file.key)?.ok_or_else(|| damaged("is gone"))?;
     if format!("{:016x}", xxh3_64(&bytes)) != file.checksum {
         return Err(damaged("has changed since it was written"));
     }
-    tokio::task::block_in_place(|| {
-        let mut rows = PartBuilder::new(&staged.fields);
-        let sink = &mut |stored| rows.append(&stored, None);
-        match staged.format {
-            Format::Parquet => parquet::read(bytes, &staged.fields, sink),
-            Format::Json => json::read(&bytes[..], &staged.fields, sink),
-            Format::JsonGzip => json::read(flate2::read::GzDecoder::new(&bytes[..]), &staged.fields, sink),
-        }?;
-        Ok(rows.finish())
-    })
+    format::read(staged.format, bytes, fields, sink)
+}
+
+/// A staged file as the part that it was made from. It blocks.
+pub fn read_part(uploads: &Uploads, staged: &Staged, file: &StagedFile) -> Result<Part> {
+    let mut rows = PartBuilder::new(&staged.fields);
+    read(uploads, staged, file, &staged.fields, &mut |stored| {
+        rows.append(&stored, None);
+        Ok(())
+    })?;
+    Ok(rows.finish())
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -10,6 +10,7 @@ use tempfile::NamedTempFile;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
+use super::Object;
 use super::upload::Piece;
 use crate::error::{Error, Result};
 
@@ -57,6 +58,30 @@ impl Folder {
         names.sort();
         names.truncate(limit);
         Ok(names)
+    }
+
+    pub async fn objects(&self, prefix: &str) -> Result<Vec<Object>> {
+        let (root, prefix) = (self.root.clone(), prefix.to_owned());
+        self.at("", move |_| {
+            let pattern = glob::Pattern::escape(&root.join(&prefix).to_string_lossy());
+            let paths = [format!("{pattern}*"), format!("{pattern}*/**/*")].map(|pattern| glob::glob(&pattern));
+            let mut objects = Vec::new();
+            for path in paths.into_iter().flatten().flatten() {
+                let path = path?;
+                let Some(metadata) = unless_missing(path.metadata())?.filter(fs::Metadata::is_file) else { continue };
+                let key = path.strip_prefix(&root).unwrap_or(&path).to_string_lossy().into_owned();
+                objects.push(Object {
+                    key,
+                    stamp: format!("{} {}.{}", metadata.len(), metadata.ctime(), metadata.ctime_nsec()),
+                });
+            }
+            Ok(objects)
+        })
+        .await
+    }
+
+    pub async fn open_file(&self, key: &str) -> Result<File> {
+        self.at(key, |path| File::open(path)).await
     }
 
     pub async fn delete(&self, key: &str) -> Result<()> {

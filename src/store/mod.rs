@@ -30,6 +30,13 @@ pub enum Address {
     Object { bucket: String, key: String },
 }
 
+#[derive(Debug, Clone)]
+pub struct Object {
+    pub key: String,
+    /// Changes whenever the content does.
+    pub stamp: String,
+}
+
 impl Store {
     pub async fn open(location: &Location) -> Self {
         match location {
@@ -63,11 +70,33 @@ impl Store {
         Ok(created || self.get(key).await? == Some(bytes))
     }
 
+    /// Fails unless an object can be written. Leave to delete it is not needed.
+    pub async fn probe(&self, key: &str) -> Result<()> {
+        self.create(key, Bytes::from_static(b"probe")).await?;
+        self.delete(&[key.to_owned()]).await.or(Ok(()))
+    }
+
     /// The first `limit` names in a folder of the store that sort after `after`.
     pub async fn list(&self, folder: &str, after: &str, limit: usize) -> Result<Vec<String>> {
         match self {
             Self::Folder(root) => root.list(folder, after, limit).await,
             Self::S3(s3) => s3.list(folder, after, limit).await,
+        }
+    }
+
+    /// Every object whose key starts with `prefix`.
+    pub async fn objects(&self, prefix: &str) -> Result<Vec<Object>> {
+        match self {
+            Self::Folder(folder) => folder.objects(prefix).await,
+            Self::S3(s3) => s3.objects(prefix).await,
+        }
+    }
+
+    /// An object as a local file, which for S3 is a temporary copy.
+    pub async fn open_file(&self, object: &Object) -> Result<std::fs::File> {
+        match self {
+            Self::Folder(folder) => folder.open_file(&object.key).await,
+            Self::S3(s3) => s3.download(&object.key).await,
         }
     }
 

@@ -14,9 +14,11 @@ use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart};
 use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use secrecy::ExposeSecret;
+use tokio::io::AsyncSeekExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::Object;
 use super::upload::Piece;
 use crate::error::{Error, Result, with_causes};
 use crate::job::Bucket;
@@ -101,6 +103,32 @@ impl S3 {
         Ok(names)
     }
 
+    pub async fn objects(&self, prefix: &str) -> Result<Vec<Object>> {
+        let request = self.client.list_objects_v2().bucket(&self.bucket).prefix(self.full_key(prefix));
+        let pages =
+            request.into_paginator().send().try_collect().await.map_err(|error| self.failure("list", prefix, error))?;
+        let object = |object: &aws_sdk_s3::types::Object| {
+            let key = object.key()?.strip_prefix(&self.prefix).filter(|key| !key.ends_with('/'))?.to_owned();
+            Some(Object {
+                key,
+                stamp: format!("{} {}", object.size().unwrap_or_default(), object.e_tag().unwrap_or_default()),
+            })
+        };
+        Ok(pages.iter().flat_map(|page| page.contents()).filter_map(object).collect())
+    }
+
+    pub async fn download(&self, key: &str) -> Result<std::fs::File> {
+        let request = self.client.get_object().bucket(&self.bucket).key(self.full_key(key));
+        let object = request.send().await.map_err(|error| self.failure("read", key, error))?;
+        let copy = async {
+            let mut file = tokio::fs::File::from_std(tempfile::tempfile()?);
+            tokio::io::copy_buf(&mut object.body.into_async_read(), &mut file).await?;
+            file.rewind().await?;
+            Ok::<_, std::io::Error>(file.into_std().await)
+        };
+        copy.await.map_err(|error| Error::unavailable(with_causes(&error)).context(self.doing("download", key)))
+    }
+
     pub async fn delete(&self, key: &str) -> Result<()> {
         let request = self.client.delete_object().bucket(&self.bucket).key(self.full_key(key));
         request.send().await.map(drop).map_err(|error| self.failure("delete", key, error))
@@ -159,7 +187,8 @@ impl S3 {
 
     async fn upload_part(self, key: String, id: String, number: i32, piece: Piece) -> Result<CompletedPart> {
         let request = self.client.upload_part().bucket(&self.bucket).key(self.full_key(&key)).upload_id(id);
-        let part = request.part_number(number).body(piece.bytes.clone().into()).send().await;
+        let request = request.part_number(number).body(piece.bytes.clone().into()).customize();
+        let part = if piece.checks_itself { request.disable_payload_signing() } else { request }.send().await;
         let tag = part.map_err(|error| self.failure("write", &key, error))?.e_tag;
         Ok(CompletedPart::builder().part_number(number).set_e_tag(tag).build())
     }

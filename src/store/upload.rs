@@ -31,6 +31,8 @@ pub struct Uploads {
 pub struct Piece {
     pub bytes: Bytes,
     pub is_last: bool,
+    /// Whether the file has a checksum of its own that its reader checks, so that the store need not hash it too.
+    pub checks_itself: bool,
     _room: OwnedSemaphorePermit,
 }
 
@@ -60,6 +62,11 @@ impl Uploads {
         &self.store
     }
 
+    /// Reads from the store. It blocks.
+    pub fn get(&self, key: &str) -> Result<Option<Bytes>> {
+        self.runtime.block_on(self.store.get(key))
+    }
+
     pub fn begin(&self, key: &str) -> Upload<'_> {
         let (pieces, receiver) = mpsc::unbounded_channel();
         let (store, failure, own_key) = (self.store.clone(), self.failure.clone(), key.to_owned());
@@ -76,10 +83,10 @@ impl Uploads {
         Upload { uploads: self, pieces, buffer: Vec::new(), length: 0, checksum: Xxh3::new() }
     }
 
-    /// Writes a file that is in memory already, cut into pieces of [`PIECE_BYTES`].
-    pub fn put(&self, key: &str, pieces: Vec<Vec<u8>>) -> Result<()> {
+    /// Writes a zip that is in memory already, cut into pieces of [`PIECE_BYTES`].
+    pub fn put_zip(&self, key: &str, pieces: Vec<Vec<u8>>) -> Result<()> {
         let (upload, count) = (self.begin(key), pieces.len());
-        pieces.into_iter().zip(1..).try_for_each(|(piece, number)| upload.send(piece.into(), number == count))
+        pieces.into_iter().zip(1..).try_for_each(|(piece, number)| upload.send(piece.into(), number == count, true))
     }
 
     /// Waits until every finished file is on the store.
@@ -87,6 +94,11 @@ impl Uploads {
         let tasks = take(&mut self.begun.lock().expect("no holder panics").1);
         futures::future::try_join_all(tasks).await?;
         self.check()
+    }
+
+    /// Puts the files so far out of reach of [`Self::discard`], because a record names them.
+    pub fn keep(&self) {
+        self.begun.lock().expect("no holder panics").0.clear();
     }
 
     /// Deletes the chosen files. It is only tidying, so a failure leaves an orphan and no more.
@@ -106,7 +118,7 @@ impl Upload<'_> {
     /// Gives the file's length and checksum. It is on the store after [`Uploads::flush`].
     pub fn finish(mut self) -> Result<(u64, u64)> {
         let last = take(&mut self.buffer);
-        self.send(last.into(), true)?;
+        self.send(last.into(), true, false)?;
         Ok((self.length, self.checksum.digest()))
     }
 
@@ -115,11 +127,11 @@ impl Upload<'_> {
         self.uploads.check().err().unwrap_or(error)
     }
 
-    fn send(&self, bytes: Bytes, is_last: bool) -> Result<()> {
+    fn send(&self, bytes: Bytes, is_last: bool, checks_itself: bool) -> Result<()> {
         let room = self.uploads.room.clone().acquire_many_owned(bytes.len().max(LEAST_CHARGE) as u32);
         let _room = futures::executor::block_on(room).map_err(Error::bug)?;
         // The receiver goes only when its upload has failed, and `flush` reports that.
-        self.pieces.send(Piece { bytes, is_last, _room }).ok();
+        self.pieces.send(Piece { bytes, is_last, checks_itself, _room }).ok();
         self.uploads.check()
     }
 }
@@ -128,7 +140,7 @@ impl io::Write for Upload<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.buffer.len() == PIECE_BYTES && !bytes.is_empty() {
             let full = std::mem::replace(&mut self.buffer, Vec::with_capacity(PIECE_BYTES));
-            self.send(full.into(), false).map_err(io::Error::other)?;
+            self.send(full.into(), false, false).map_err(io::Error::other)?;
         }
         let bytes = &bytes[..bytes.len().min(PIECE_BYTES - self.buffer.len())];
         self.buffer.extend_from_slice(bytes);

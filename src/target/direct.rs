@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::Journal;
 use crate::druid::{Commit, Druid, Holder, TaskState, Timeline, noop_task};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::interval::Interval;
 use crate::job::Job;
 use crate::part::Part;
@@ -19,8 +19,6 @@ use crate::segment;
 use crate::store::{Address, PIECE_BYTES, Store, Uploads};
 use crate::version::Staged;
 
-/// A little over the five million that Druid advises, so that a reader's share of a round number is not cut in two.
-pub const SEGMENT_ROWS: usize = 6_000_000;
 /// A holder keeps a task slot for as long as it lives, so the first is brief. Each later one lives twice as long.
 const FIRST_HOLD: Duration = Duration::from_secs(2);
 const LONGEST_HOLD: Duration = Duration::from_secs(64);
@@ -36,6 +34,7 @@ pub struct Direct {
     built: Mutex<HashMap<Interval, Vec<Built>>>,
     /// Files that Druid has, or may have, and so must never be deleted here.
     offered: Mutex<HashSet<String>>,
+    versions: Mutex<HashSet<String>>,
 }
 
 struct Built {
@@ -55,6 +54,7 @@ impl Direct {
             segments_begun: 0.into(),
             built: Mutex::default(),
             offered: Mutex::default(),
+            versions: Mutex::default(),
         })
     }
 
@@ -67,14 +67,14 @@ impl Direct {
         match properties.and_then(|properties| other_deep_storage(&properties, &ours)) {
             Some(theirs) => Err(Error::usage(format!("`deep_storage` is {ours}, but Druid's is {theirs}"))
                 .note("Set `deep_storage` under [druid] to Druid's own, or use --engine indexer.")),
-            None => Ok(()),
+            None => self.deep.store().probe(&format!("{}/{}/probe", self.datasource, self.run)).await,
         }
     }
 
     pub fn build(&self, chunk: Interval, part: Part) -> Result<()> {
         let segment = segment::write(part, chunk, PIECE_BYTES)?;
         let key = self.key(chunk, self.segments_begun.fetch_add(1, Ordering::Relaxed));
-        self.deep.put(&key, segment.zip)?;
+        self.deep.put_zip(&key, segment.zip)?;
         self.built
             .lock()
             .expect("no holder panics")
@@ -125,6 +125,7 @@ impl Direct {
                     Commit::Refused(reason) => refusal = reason,
                     offered => {
                         self.offered.lock().expect("no holder panics").extend(keys());
+                        self.versions.lock().expect("no holder panics").insert(version);
                         return if let Commit::Unknown(error) = offered { Err(error) } else { Ok(()) };
                     }
                 }
@@ -136,6 +137,11 @@ impl Direct {
             hold = (hold * 2).min(LONGEST_HOLD).max(hold);
             tokio::time::sleep(BETWEEN_TRIES).await;
         }
+    }
+
+    /// Whether this run has published segments of this version.
+    pub fn published(&self, version: &str) -> bool {
+        self.versions.lock().expect("no holder panics").contains(version)
     }
 
     pub async fn discard_unpublished(&self) {
@@ -199,7 +205,7 @@ async fn lock(holder: &Holder<'_>, id: &str, span: Interval, deadline: Instant) 
     }
 }
 
-/// An error means that nothing was sent.
+/// An error means that nothing was published.
 async fn commit_above(
     holder: &Holder<'_>,
     before: &Timeline,
@@ -216,6 +222,7 @@ async fn commit_above(
         .note("Check the Overlord's clock, or mark those segments unused."));
     }
     let mut unknown = match holder.commit(&segments).await {
+        Commit::Unknown(error) if error.kind == Kind::Usage => return Err(error),
         Commit::Unknown(error) => error,
         certain => return Ok(certain),
     };

@@ -12,7 +12,7 @@ use crate::store::{Address, Store};
 use crate::version::{Format, Staged};
 
 /// Druid never splits a file, so files must be small enough to share out evenly.
-pub const FILE_ROWS: usize = 1_000_000;
+pub const FILE_ROWS: usize = 500_000;
 const SEGMENT_ROWS: usize = 5_000_000;
 /// A subtask costs a process start, which fewer rows do not repay.
 const LEAST_SUBTASK_ROWS: u64 = 250_000;
@@ -41,6 +41,7 @@ impl Indexer {
                     batch.iter().copied().filter(|staged| grid.chunks.contains(&staged.chunk)).collect();
                 let id = journal(grid.chunks.clone()).await?;
                 druid.submit(&self.task(&id, &druid.datasource, &grid, &members, workers)).await?;
+                druid.await_start(&id).await?;
                 match druid.await_task(&id, Duration::MAX).await? {
                     TaskState::Succeeded => {}
                     TaskState::Failed(summary) => return Err(druid.task_failure(&id, &summary).await),
@@ -62,6 +63,9 @@ impl Indexer {
             Kind::String => json!({"type": field.kind, "name": field.name, "createBitmapIndex": field.indexed}),
             _ => json!({"type": field.kind, "name": field.name}),
         });
+        // With no dimensions listed, Druid takes every field that it finds.
+        let hidden: Vec<&str> =
+            versions[0].fields.iter().filter(|field| !field.loaded).map(|field| field.name.as_str()).collect();
         let mut task = json!({
             "type": "index_parallel",
             "id": id,
@@ -69,7 +73,7 @@ impl Indexer {
                 "dataSchema": {
                     "dataSource": datasource,
                     "timestampSpec": {"column": TIME_FIELD, "format": "millis"},
-                    "dimensionsSpec": {"dimensions": dimensions.collect::<Vec<_>>()},
+                    "dimensionsSpec": {"dimensions": dimensions.collect::<Vec<_>>(), "dimensionExclusions": hidden},
                     "metricsSpec": [],
                     "granularitySpec": {
                         "type": "uniform",
@@ -114,13 +118,15 @@ impl Indexer {
 
         let rows: u64 = versions.iter().map(|staged| staged.rows()).sum();
         let subtasks = workers.min(files).min((rows / LEAST_SUBTASK_ROWS) as usize).max(1);
+        // One setting covers all numbers, and Druid's slow LZ4 gains little on longs that are bit-packed already.
+        let has_doubles = dimensions(&versions[0].fields).any(|field| field.kind == Kind::Double);
         let tuning = json!({
             "maxNumConcurrentSubTasks": subtasks,
             "splitHintSpec": {"type": "maxSize", "maxNumFiles": files.div_ceil(subtasks), "maxSplitSize": 1u64 << 40},
             "partitionsSpec": {"type": "dynamic", "maxRowsPerSegment": SEGMENT_ROWS},
-            "maxRowsInMemory": 250_000,
+            "maxRowsInMemory": 150_000,
             "taskStatusCheckPeriodMs": 200,
-            "indexSpec": {"longEncoding": "auto"},
+            "indexSpec": {"longEncoding": "auto", "metricCompression": if has_doubles { "lz4" } else { "uncompressed" }},
             "indexSpecForIntermediatePersists": {"dimensionCompression": "uncompressed", "metricCompression": "none"},
         });
         merge(&mut spec["tuningConfig"], tuning);

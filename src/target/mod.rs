@@ -1,6 +1,7 @@
 //! Publishes staged versions to Druid, and proves that it serves them.
 
 mod direct;
+mod export;
 mod indexer;
 mod survey;
 mod verify;
@@ -13,7 +14,7 @@ use serde_json::Value;
 pub use survey::Survey;
 pub use verify::{Verdict, Verified};
 
-use crate::druid::{Druid, Segment, TaskState, noop_task};
+use crate::druid::{Druid, Rules, Segment, TaskState, noop_task};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::job::{Engine, Job};
@@ -55,7 +56,7 @@ impl Target {
     pub fn file_rows(&self) -> usize {
         match self.builder {
             Builder::Indexer(_) => indexer::FILE_ROWS,
-            Builder::Direct(_) => direct::SEGMENT_ROWS,
+            Builder::Direct(_) => usize::MAX,
         }
     }
 
@@ -72,8 +73,8 @@ impl Target {
         }
     }
 
-    /// Refuses a cluster that would not keep these chunks exactly, before any row is read.
-    pub async fn check(&self, chunks: &[Interval]) -> Result<()> {
+    /// Refuses a cluster that would not keep these chunks exactly, before any row is read. Gives its retention rules.
+    pub async fn check(&self, chunks: &[Interval]) -> Result<Rules> {
         let engine = async {
             match &self.builder {
                 Builder::Indexer(_) => Ok(()),
@@ -95,7 +96,7 @@ impl Target {
                 Err(Error::data(format!("Druid would never serve {chunk}, because of its retention rule {rule}"))
                     .note("Widen the datasource's rules, or leave that time out of --interval."))
             }
-            None => Ok(()),
+            None => Ok(rules),
         }
     }
 
@@ -115,7 +116,7 @@ impl Target {
         Ok(())
     }
 
-    /// Even after an error, some chunks may be published. Only [`Self::verify`] can tell.
+    /// Even after an error, some chunks may be published.
     pub async fn publish(&self, before: &Survey, versions: &[&Staged], journal: impl Journal) -> Result<()> {
         match &self.builder {
             Builder::Indexer(indexer) => indexer.publish(&self.druid, versions, journal).await,

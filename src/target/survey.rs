@@ -4,11 +4,12 @@ use std::collections::{HashMap, HashSet};
 
 use super::Target;
 use crate::druid::{Segment, Timeline};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::figures::Figures;
 use crate::interval::Interval;
 use crate::version::Version;
 
+#[derive(Default)]
 pub struct Survey {
     pub(super) timeline: Timeline,
     served: HashSet<String>,
@@ -17,7 +18,7 @@ pub struct Survey {
 
 impl Target {
     pub async fn survey(&self, chunks: &[Interval]) -> Result<Survey> {
-        let span = Interval::span(chunks.iter().copied()).ok_or_else(|| Error::bug("a survey of no chunks"))?;
+        let Some(span) = Interval::span(chunks.iter().copied()) else { return Ok(Survey::default()) };
         let intervals = Interval::union(chunks.iter().copied());
         let (timeline, served) = tokio::try_join!(self.druid.timeline(span), self.druid.served(&intervals))?;
         let counts = if served.is_empty() { HashMap::new() } else { self.druid.figures(chunks, &[]).await? };

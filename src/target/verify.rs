@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
-use super::{Survey, Target};
-use crate::druid::{Segment, Timeline};
+use super::{Builder, Survey, Target};
+use crate::druid::{Segment, Timeline, pause};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::version::{Staged, Version};
@@ -17,12 +17,16 @@ const BETWEEN_LISTINGS: Duration = Duration::from_secs(3);
 
 /// Proof that the Broker answered from a version with its figures. Only this module can make one.
 pub struct Verified {
-    druid_version: String,
+    segments: Vec<Segment>,
 }
 
 impl Verified {
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
     pub fn into_version(self, staged: Staged, number: u32) -> Version {
-        Version { number, druid_version: Some(self.druid_version), staged }
+        Version { number, druid_version: self.segments.into_iter().next().map(|segment| segment.version), staged }
     }
 }
 
@@ -57,7 +61,7 @@ impl Target {
         let mut timeline = timeline?;
         let mut waiting = BTreeMap::new();
         for &staged in versions {
-            match published(&before.timeline, &timeline, staged.chunk) {
+            match published(&before.timeline, &timeline, staged.chunk).and_then(|new| self.claim(new)) {
                 Ok(segments) => drop(waiting.insert(staged.chunk, Waiting { staged, segments, mismatches: 0 })),
                 Err(verdict) => drop(verdicts.insert(staged.chunk, verdict)),
             }
@@ -87,6 +91,14 @@ impl Target {
             verdicts.insert(chunk, verdict);
         }
         Ok(verdicts)
+    }
+
+    /// The direct engine knows its own segments. Those of Druid's task are known only by being the sole new ones.
+    fn claim(&self, new: Vec<Segment>) -> Result<Vec<Segment>, Verdict> {
+        match &self.builder {
+            Builder::Direct(direct) if !direct.published(&new[0].version) => Err(overwritten(&new[0])),
+            _ => Ok(new),
+        }
     }
 
     /// Compares the figures of those chunks that the Broker now answers from their new segments.
@@ -127,7 +139,7 @@ impl Target {
             let Waiting { staged, segments, mismatches } = waiting.get_mut(&chunk).expect("it was just seen");
             let differences = staged.figures.differences(&figures.remove(&chunk).unwrap_or_default());
             if differences.is_empty() {
-                verdicts.push((chunk, Verdict::Verified(Verified { druid_version: segments[0].version.clone() })));
+                verdicts.push((chunk, Verdict::Verified(Verified { segments: segments.clone() })));
                 continue;
             }
             if served_after.is_none() {
@@ -159,11 +171,6 @@ impl Target {
     }
 }
 
-/// Quick at first, when the wait is a large share of a load, and gentle on a cluster that takes minutes.
-fn pause(since: Instant) -> Duration {
-    (since.elapsed() / 40).clamp(Duration::from_millis(40), Duration::from_secs(2))
-}
-
 /// The segments that this run published for a chunk.
 fn published(before: &Timeline, now: &Timeline, chunk: Interval) -> Result<Vec<Segment>, Verdict> {
     let old: HashSet<&str> = before.overlapping(chunk).map(|segment| segment.id.as_str()).collect();
@@ -173,10 +180,12 @@ fn published(before: &Timeline, now: &Timeline, chunk: Interval) -> Result<Vec<S
     let Some(version) = new.first().map(|segment| &segment.version) else { return Err(Verdict::NotPublished) };
     let rival = now.overlapping(chunk).find(|other| other.version > *version && !other.is_compacted());
     match rival.or(new.iter().find(|other| other.version != *version)) {
-        Some(rival) => Err(Verdict::Unknown(
-            Error::unavailable(format!("something else published {} over this chunk", rival.id))
-                .note("Stop the other loader, then run again."),
-        )),
+        Some(rival) => Err(overwritten(rival)),
         None => Ok(new),
     }
+}
+
+fn overwritten(by: &Segment) -> Verdict {
+    let error = Error::unavailable(format!("something else published {} over this chunk", by.id));
+    Verdict::Unknown(error.note("Stop the other loader, then run again."))
 }

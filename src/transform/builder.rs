@@ -76,7 +76,7 @@ impl<'a> PartBuilder<'a> {
                 (StoredColumn::String(array), None) => {
                     let ids = column.dictionary().code(array, 0..array.len());
                     column.append_ids(&ids);
-                    self.text_bytes += array.total_bytes_len();
+                    self.text_bytes += array.views().iter().map(|view| view.length as usize).sum::<usize>();
                 }
                 (StoredColumn::String(array), Some(rows)) => {
                     let ids = column.dictionary().code(array, rows.iter().copied());
@@ -106,7 +106,17 @@ impl<'a> PartBuilder<'a> {
     }
 
     pub fn finish(self) -> Part {
-        let (order, rows) = (self.time_order(), self.rows());
+        let order = self.time_order();
+        self.pack(order)
+    }
+
+    /// A part that is only for putting rows aside, since it is not in order of time.
+    pub fn finish_unsorted(self) -> Part {
+        self.pack(None)
+    }
+
+    fn pack(self, order: Option<Vec<u32>>) -> Part {
+        let rows = self.rows();
         let is_needed = |(field, column): &(&Field, Collected)| field.loaded || column.validity.unset_bits() < rows;
         let pack = |(field, Collected { mut ints, validity, dictionary }): (&Field, Collected)| {
             let mut validity = validity.into_opt_validity();

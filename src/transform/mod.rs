@@ -2,6 +2,7 @@
 
 mod builder;
 mod dictionary;
+pub mod key;
 mod number;
 mod pin;
 mod scalar;
@@ -11,7 +12,7 @@ mod time;
 pub use builder::PartBuilder;
 pub use pin::{Pinner, Tally, Window};
 pub use scalar::Scalar;
-pub use stored::{Stored, StoredColumn};
+pub use stored::{Cell, Stored, StoredColumn};
 pub use time::instant_of;
 
 /// Why a value does not fit its pinned type.

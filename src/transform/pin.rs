@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
-use polars_arrow::array::{MutableBinaryViewArray, MutableBooleanArray, MutablePrimitiveArray};
+use polars_arrow::array::{MutableBinaryViewArray, MutableBooleanArray, MutablePrimitiveArray, Utf8ViewArray};
 use polars_core::prelude::{self as polars, DataFrame, IntoColumn, IntoSeries, TimeUnit};
 
 use super::{Invalid, Scalar, number, time};
 use crate::error::{Error, Result, excerpt};
 use crate::interval::Interval;
-use crate::schema::{Column, OnInvalid, Schema, Type};
+use crate::schema::{Column, OnInvalid, Op, Schema, Type};
+
+const NOT_AN_OP: Invalid = "it must be I, U or D";
 
 /// The time that a read is for, and what a row outside it means.
 #[derive(Debug, Clone, Copy)]
@@ -18,6 +20,10 @@ pub enum Window {
     Filter(Interval),
     /// The query was given the bounds, so such a row shows that it is wrong.
     Promised(Interval),
+    /// Every row is wanted.
+    All,
+    /// The first column is `changed_at`, and the time is second. Rows that changed before this are not wanted.
+    Since(i64),
 }
 
 /// What was counted rather than loaded.
@@ -43,6 +49,8 @@ pub struct Pinner<'a> {
     /// For each row of the frame, its number in the read.
     numbers: Vec<u64>,
     offered: u64,
+    /// What those numbers count, with `#` for the number.
+    place: String,
     /// The first row of the frame that fails the run, and why. It is reported once the rest of the row is known.
     fault: Option<(usize, String)>,
     tally: Tally,
@@ -64,7 +72,35 @@ impl<'a> Pinner<'a> {
 
     pub fn new(schema: &'a Schema, window: Window) -> Self {
         let builders = schema.columns.iter().map(|column| Builder::new(column.pinned, 0)).collect();
-        Self { schema, window, builders, numbers: Vec::new(), offered: 0, fault: None, tally: Tally::default() }
+        Self {
+            schema,
+            window,
+            builders,
+            numbers: Vec::new(),
+            offered: 0,
+            place: "row # of the read".to_owned(),
+            fault: None,
+            tally: Tally::default(),
+        }
+    }
+
+    pub fn schema(&self) -> &'a Schema {
+        self.schema
+    }
+
+    /// Says what row numbers count in messages, with `#` for the number.
+    pub fn describe_rows(&mut self, place: String) {
+        self.place = place;
+    }
+
+    /// Gives the next row this number.
+    pub fn number_next(&mut self, number: u64) {
+        self.offered = number - 1;
+    }
+
+    /// The number of the frame's first row.
+    pub fn first_number(&self) -> u64 {
+        self.numbers.first().copied().unwrap_or_default()
     }
 
     pub fn rows(&self) -> usize {
@@ -77,7 +113,7 @@ impl<'a> Pinner<'a> {
         self.offered += 1;
         let (column, zone) = (self.schema.time(), self.schema.zone);
         let pinned = match value {
-            Scalar::Null => Err("every row needs a time"),
+            Scalar::Null => Err("every row needs one"),
             Scalar::Unusable { why, .. } => Err(*why),
             _ if column.pinned == Type::Date => time::date_of(value, column.format.as_ref(), zone)
                 .map(|days| (i64::from(days), time::midnight(days, zone).unwrap_or(i64::MAX))),
@@ -85,9 +121,28 @@ impl<'a> Pinner<'a> {
         };
         match (pinned, self.window) {
             (Ok((_, millis)), Window::Filter(window) | Window::Promised(window)) if window.holds(millis) => {}
+            (Ok((_, millis)), Window::Since(since)) if millis < since => return false,
+            (Ok(_), Window::All | Window::Since(_)) => {}
+            // It may be a delete, which is known once the row is whole.
+            (Err(_), Window::All) if *value == Scalar::Null => {}
             (Ok(_), Window::Filter(_)) => return false,
             (Err(_), Window::Filter(_)) if *value == Scalar::Null => {
                 self.tally.without_time += 1;
+                return false;
+            }
+            (Err(_), Window::Filter(window))
+                if time::is_doubtful_elsewhere(value, column.format.as_ref(), zone, window) =>
+            {
+                return false;
+            }
+            (Err(_), Window::Since(start))
+                if time::is_doubtful_elsewhere(
+                    value,
+                    column.format.as_ref(),
+                    zone,
+                    Interval { start, ..Interval::ALL },
+                ) =>
+            {
                 return false;
             }
             (Ok(_), Window::Promised(window)) => self.refuse_time(format!(
@@ -126,6 +181,12 @@ impl<'a> Pinner<'a> {
             (Builder::Long(out), Type::Timestamp) => {
                 values.for_each(|value| out.push(judge.pin(&value, |value| time::instant_of(value, format, zone))));
             }
+            (Builder::Long(out), Type::Op) => values.for_each(|value| {
+                let op = if let Scalar::Text(text) = value { Op::parse(text) } else { None };
+                let value =
+                    if value == Scalar::Null { Scalar::Unusable { shown: "null", why: NOT_AN_OP } } else { value };
+                out.push(judge.pin(&value, |_| op.map(|op| op as i64).ok_or(NOT_AN_OP)));
+            }),
             (Builder::Long(out), _) => values.for_each(|value| out.push(judge.pin(&value, number::long))),
             (Builder::Double(out), _) => {
                 values.for_each(|value| out.push(judge.pin(&value, |value| number::double(value, column.round))));
@@ -141,24 +202,45 @@ impl<'a> Pinner<'a> {
         }
     }
 
+    /// A quicker [`Self::extend`] for strings that are in columns already.
+    pub fn extend_strings(&mut self, column: usize, strings: &Utf8ViewArray, rows: &[usize]) {
+        match (&mut self.builders[column], rows) {
+            (Builder::String(out), &[first, .., last]) if last - first + 1 == rows.len() => {
+                out.extend_from_array(&strings.clone().sliced(first, rows.len()));
+            }
+            _ => self.extend(column, rows.iter().map(|&row| strings.get(row).map_or(Scalar::Null, Scalar::Text))),
+        }
+    }
+
     /// The rows pinned since the last frame.
     pub fn take_frame(&mut self) -> Result<DataFrame> {
         let numbers = take(&mut self.numbers);
+        let skipped = usize::from(matches!(self.window, Window::Since(_)));
         let columns = self.builders.iter_mut().zip(&self.schema.columns).map(|(builder, column)| {
             std::mem::replace(builder, Builder::new(column.pinned, numbers.len())).finish(column)
         });
-        let frame = DataFrame::new(numbers.len(), columns.collect())?;
-        match self.fault.take() {
+        let frame = DataFrame::new(numbers.len(), columns.collect::<Vec<_>>().split_off(skipped))?;
+        let untimed = || {
+            Some((
+                self.first_untimed(&frame)?,
+                complaint(&self.schema.columns[skipped], &Scalar::Null, "every row but a delete needs one"),
+            ))
+        };
+        match self.fault.clone().or_else(untimed) {
             None => Ok(frame),
             Some((row, message)) => {
                 let (cause, remedy) = message.split_once('\n').unwrap_or((&message, "Fix the value in the source"));
-                Err(Error::data(format!(
-                    "{cause}\nThis is row {} of the read: {}\n{remedy}.",
-                    numbers[row],
-                    show(&frame, row)
-                )))
+                let place = self.place.replacen('#', &numbers[row].to_string(), 1);
+                Err(Error::data(format!("{cause}\nThis is {place}: {}\n{remedy}.", show(&frame, row))))
             }
         }
+    }
+
+    fn first_untimed(&self, frame: &DataFrame) -> Option<usize> {
+        let times = frame.columns().first().filter(|times| times.has_nulls())?;
+        let ops = self.schema.columns.last().filter(|column| column.pinned == Type::Op).and(frame.columns().last());
+        let is_delete = |row| ops.and_then(|ops| ops.i64().ok()?.get(row)) == Some(Op::Delete as i64);
+        times.is_null().iter().enumerate().position(|(row, is_null)| is_null == Some(true) && !is_delete(row))
     }
 
     pub fn into_tally(self) -> Tally {
@@ -188,12 +270,15 @@ impl Judge<'_> {
 
     #[cold]
     fn refuse(&mut self, value: &Scalar, why: Invalid) {
-        const REMEDY: &str = "Fix the value, pin another type, or set `on_invalid = \"null\"` on the column";
+        let remedy = match self.column.pinned {
+            Type::Op => "Fix the value",
+            _ => "Fix the value, pin another type, or set `on_invalid = \"null\"` on the column",
+        };
         match self.column.on_invalid {
             OnInvalid::Null => *self.tally.nulled.entry(self.column.name.clone()).or_default() += 1,
             OnInvalid::Fail => {
                 self.fault
-                    .get_or_insert_with(|| (self.row - 1, format!("{}\n{REMEDY}", complaint(self.column, value, why))));
+                    .get_or_insert_with(|| (self.row - 1, format!("{}\n{remedy}", complaint(self.column, value, why))));
             }
         }
     }
@@ -228,7 +313,7 @@ impl Builder {
     fn new(pinned: Type, rows: usize) -> Self {
         match pinned {
             Type::String => Self::String(MutableBinaryViewArray::with_capacity(rows)),
-            Type::Long | Type::Timestamp => Self::Long(MutablePrimitiveArray::with_capacity(rows)),
+            Type::Long | Type::Timestamp | Type::Op => Self::Long(MutablePrimitiveArray::with_capacity(rows)),
             Type::Double => Self::Double(MutablePrimitiveArray::with_capacity(rows)),
             Type::Boolean => Self::Boolean(MutableBooleanArray::with_capacity(rows)),
             Type::Decimal { .. } => Self::Decimal(MutablePrimitiveArray::with_capacity(rows)),

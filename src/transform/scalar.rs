@@ -31,12 +31,17 @@ pub enum Scalar<'a> {
     Date(i32),
     /// Something that no pinned type can hold.
     Unusable {
-        shown: &'static str,
+        shown: &'a str,
         why: Invalid,
     },
 }
 
 impl<'a> Scalar<'a> {
+    /// A fraction goes by way of its digits, so that 19.99 does not become 19.989999771118164.
+    pub fn single(value: f32) -> Self {
+        Self::Float(if value.fract() == 0.0 { value.into() } else { value.to_string().parse().unwrap_or(f64::NAN) })
+    }
+
     #[inline]
     pub fn utf8(bytes: &'a [u8]) -> Self {
         str::from_utf8(bytes).map_or(Self::Unusable { shown: "a value", why: "it is not UTF-8 text" }, Self::Text)

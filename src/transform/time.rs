@@ -1,11 +1,13 @@
 //! Conversions to timestamps and dates.
 
-use chrono::format::{self, Item, Parsed};
-use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
+use std::sync::LazyLock;
+
+use chrono::format::{self, Item, Parsed, StrftimeItems};
+use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 use chrono_tz::Tz;
 
 use super::{Invalid, Scalar, number};
-use crate::interval::{Precision, Written, first_instant, sole_instant};
+use crate::interval::{Interval, Precision, Written, first_instant, sole_instant};
 use crate::schema::{DecimalForm, TimeFormat};
 
 const DAY_MICROS: i64 = 86_400_000_000;
@@ -45,6 +47,14 @@ pub fn date_of(value: &Scalar, format: Option<&TimeFormat>, zone: Tz) -> Result<
     Ok((local / DAY_MICROS) as i32)
 }
 
+/// Whether a local time that the clocks repeated or skipped lies outside the window however it is read.
+pub fn is_doubtful_elsewhere(value: &Scalar, format: Option<&TimeFormat>, zone: Tz, window: Interval) -> bool {
+    let Ok(local) = instant_of(value, format, Tz::UTC).and_then(wall_clock) else { return false };
+    let Some(first) = first_instant(zone, local).map(|instant| instant.timestamp_millis()) else { return false };
+    let other = zone.from_local_datetime(&local).latest().map_or(first - 1, |instant| instant.timestamp_millis());
+    !window.holds(first) && !window.holds(other)
+}
+
 /// When a day begins in a zone, in milliseconds since 1970.
 pub fn midnight(days: i32, zone: Tz) -> Option<i64> {
     Some(first_instant(zone, NaiveDate::from_epoch_days(days)?.and_time(NaiveTime::MIN))?.timestamp_millis())
@@ -66,11 +76,11 @@ fn read(value: &Scalar, format: Option<&TimeFormat>) -> Result<Scalar<'static>, 
             let nanos = number::decimal(value, 38, unit_micros.ilog10() + 3, DecimalForm::String, true)?;
             return Ok(Scalar::Instant(nanos.div_euclid(1000).try_into().map_err(|_| OUT_OF_RANGE)?));
         }
-        (Scalar::Text(text), Some(TimeFormat::Pattern { items, .. })) => by_pattern(text, items).ok_or(NO_MATCH)?,
+        (Scalar::Text(text), Some(TimeFormat::Pattern { items, .. })) => by_pattern(text, items).or_else(|| unambiguous(text)).ok_or(NO_MATCH)?,
         (_, Some(TimeFormat::Pattern { items, .. })) => by_pattern(&value.to_string(), items).ok_or(NO_MATCH)?,
-        (Scalar::Text(text), None) => Written::parse(text)
-            .filter(|written| written.precision >= Precision::Day)
-            .ok_or("it is not a time such as 2026-03-01 10:30:00; for another spelling, set `format`")?,
+        (Scalar::Text(text), None) => unambiguous(text).ok_or(
+            "it is not a time such as 2026-03-01 10:30:00, or could be read in two ways; set `format`, as in \"%d/%m/%Y\"",
+        )?,
         (_, None) => return Err("it is not a time; for a number, set `format` to epoch_s, epoch_ms or a pattern"),
     };
     Ok(match written.offset {
@@ -78,6 +88,18 @@ fn read(value: &Scalar, format: Option<&TimeFormat>) -> Result<Scalar<'static>, 
         None if written.precision <= Precision::Day => Scalar::Date(written.local.date().to_epoch_days()),
         None => Scalar::Local(written.local.and_utc().timestamp_micros()),
     })
+}
+
+/// The spellings that can be read in only one way: the year first, or a full year with the month named.
+fn unambiguous(text: &str) -> Option<Written> {
+    static PATTERNS: LazyLock<Vec<Vec<Item>>> = LazyLock::new(|| {
+        let dates = ["%d %B %Y", "%d-%B-%Y", "%B %d, %Y", "%B %d %Y", "%Y-%m-%d", "%Y/%m/%d"];
+        let times = ["", " %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S%.f %p"];
+        let patterns = dates.iter().flat_map(|date| times.map(|time| format!("{date}{time}")));
+        patterns.filter_map(|pattern| StrftimeItems::new(&pattern).parse_to_owned().ok()).collect()
+    });
+    let iso = Written::parse(text).filter(|written| written.precision >= Precision::Day);
+    iso.or_else(|| PATTERNS.iter().find_map(|items| by_pattern(text, items)))
 }
 
 fn by_pattern(text: &str, items: &[Item]) -> Option<Written> {
@@ -117,6 +139,8 @@ mod tests {
             (Text("2026-05-01 00:30"), "", "Asia/Seoul", "2026-04-30T15:30:00Z"),
             (Text("2026-05-01T00:30Z"), "", "Asia/Seoul", "2026-05-01T00:30:00Z"),
             (Int(2_026_050_109), "%Y%m%d%H", "UTC", "2026-05-01T09:00:00Z"),
+            (Text("June 4, 2014 3:30 PM"), "", "UTC", "2014-06-04T15:30:00Z"),
+            (Text("1/3/2026 10:00:00.75"), "%d/%m/%Y %H:%M:%S.%f", "UTC", "2026-03-01T10:00:00.750Z"),
             (Text("4-jun-14"), "%d-%b-%y", "UTC", "2014-06-04T00:00:00Z"),
             (Float(1_772_359_200.25), "epoch_s", "Asia/Seoul", "2026-03-01T10:00:00.250Z"),
             (Text("-0.0005"), "epoch_ms", "UTC", "1969-12-31T23:59:59.999999Z"),
@@ -136,7 +160,8 @@ mod tests {
             (Int(1_772_359_200), "", "epoch_s"),
             (Int(1_772_359_200_000), "epoch_s", "outside the years"),
             (Text("4/6/14"), "%d/%m/%Y", "format"),
-            (Text("2026-03-01 09:30"), "%Y-%m-%d %I:%M", "format"),
+            (Text("01.03.2026 09:30"), "%d.%m.%Y %I:%M", "format"),
+            (Text("01/02/2026"), "", "two ways"),
         ] {
             assert!(pinned(value.clone(), format, "Europe/Berlin").unwrap_err().contains(why), "{value}");
         }

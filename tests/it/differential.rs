@@ -143,7 +143,11 @@ impl Table {
 
         let mut answered = 0;
         for mut query in self.queries() {
-            for vectorize in ["false", "true"] {
+            // `true` falls back without a word, so it is forced wherever Druid can.
+            let can_vectorize = query["queryType"] == "timeseries"
+                && query["descending"] != true
+                && !["expression", "columnComparison"].iter().any(|kind| query.to_string().contains(kind));
+            for vectorize in ["false", if can_vectorize { "force" } else { "true" }] {
                 query["context"] = json!({"vectorize": vectorize, "skipEmptyBuckets": true});
                 let expected = druid::query(&theirs, query.clone());
                 assert!(druid::query(&ours, query.clone()) == expected, "seed {SEED}: {query}");
@@ -181,7 +185,7 @@ impl Table {
             let either = json!({"type": "or", "fields": [pick(), {"type": "not", "field": pick()}]});
             queries.push(by_hour(json!({"type": "and", "fields": [pick(), either]})));
 
-            let start = HOUR_MILLIS + random.i64(..span).rem_euclid(span);
+            let start = HOUR_MILLIS + random.i64(0..span);
             let range = segmill::interval::Interval { start, end: start + random.i64(1..5_000_000) };
             queries.push(by_hour(json!({"type": "interval", "dimension": "__time", "intervals": [range]})));
             queries.push(json!({"queryType": "timeseries", "granularity": "minute", "intervals": [range], "descending": random.bool(), "aggregations": tally}));

@@ -1,15 +1,24 @@
 //! How the direct engine lives with Druid's locks, compaction and deep storage.
 
+use std::process::Stdio;
+use std::sync::mpsc;
+
 use serde_json::{Value, json};
 
 use crate::support::proxy::{Fault, Proxy, Seen, once};
-use crate::support::{FIRST_PRICES, HOUR, Scene, druid, s3_keys, url, wait_until};
+use crate::support::{FIRST_PRICES, HOUR, Scene, druid, files_under, is_druid27, s3_keys, stack, url, wait_until};
 
 const COMMIT: &str = "segmentTransactionalInsert";
 const THE_HOUR: &str = "2026-03-01T10:00:00.000Z/2026-03-01T11:00:00.000Z";
 
 fn deep_files(scene: &Scene) -> Vec<String> {
-    s3_keys("deep", &format!("segments/{}/", scene.name))
+    if !is_druid27() {
+        return s3_keys("deep", &format!("segments/{}/", scene.name));
+    }
+    let folder = std::path::PathBuf::from(stack(&["path", "druid/deep"])).join(&scene.name);
+    let mut files: Vec<String> = files_under(&folder).iter().map(|path| path.display().to_string()).collect();
+    files.sort();
+    files
 }
 
 fn act(task: &Value, action: Value) -> Value {
@@ -46,7 +55,7 @@ fn druid_compacts_our_segments_and_kills_only_the_unused_ones() {
     assert_eq!(scene.served_prices(), before);
 
     druid::call(
-        &format!("/druid/indexer/v1/datasources/{}/markUnused", scene.name),
+        &format!("/druid/coordinator/v1/datasources/{}/markUnused", scene.name),
         Some(&json!({"interval": "2026-03-01T10/2026-03-01T12"})),
     );
     let kill = json!({"type": "kill", "dataSource": scene.name, "interval": "2026-03-01/2026-03-03"});
@@ -73,9 +82,11 @@ fn a_load_wins_against_a_running_compaction() {
     compaction["id"] = id.as_str().into();
     let start = move |_: &Seen| {
         druid::submit(&compaction);
-        let locked =
-            || druid::call("/druid/indexer/v1/activeLocks", Some(&json!([{"datasource": name, "priority": 1}])));
-        wait_until("the compaction has its lock", || locked().to_string().contains(&format!("compact_{name}")));
+        let locked = || match is_druid27() {
+            true => druid::call("/druid/indexer/v1/lockedIntervals", Some(&json!({&name: 1}))),
+            false => druid::call("/druid/indexer/v1/activeLocks", Some(&json!([{"datasource": name, "priority": 1}]))),
+        };
+        wait_until("the compaction has its lock", || locked().to_string().contains("2026-03-01T"));
         Fault::None
     };
     let _proxy = Proxy::before_druid(&mut scene, once("\"noop\",\"id\":\"segmill_t", start));
@@ -196,4 +207,57 @@ fn a_deep_storage_that_druid_does_not_read_leaves_the_old_rows() {
         );
     ingest(&scene).fails(4, &["no Historical loaded", "`deep_storage`", "withdrawn"]);
     assert_eq!((scene.served_prices().as_str(), druid::segments(&scene.name).len()), (FIRST_PRICES, 1));
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_crash_before_or_after_the_commit_is_put_right_by_the_next_run() {
+    for (moment, is_published) in [(COMMIT, false), ("lockRelease", true)] {
+        let mut scene = Scene::prices("direct");
+        scene.ingest(HOUR, &[]).ends(&["loaded"]);
+        scene.sqlite("UPDATE prices SET sku = 'chai' WHERE sku = 'tea'");
+        let ((reached, has_reached), (killed, is_killed)) = (mpsc::channel(), mpsc::channel());
+        let stall = move |_: &Seen| {
+            reached.send(()).unwrap();
+            is_killed.recv().map(|()| Fault::Refuse(502)).unwrap()
+        };
+        let _proxy = Proxy::before_druid(&mut scene, once(moment, stall));
+        let mut run = scene.command("ingest", &["--interval", HOUR]).stderr(Stdio::null()).spawn().unwrap();
+        has_reached.recv().unwrap();
+        run.kill().and_then(|()| run.wait()).unwrap();
+        killed.send(()).unwrap();
+
+        druid::await_newest(&scene.name);
+        assert_eq!(scene.served_prices().contains("chai"), is_published);
+        wait_until("the holder has ended", || {
+            druid::tasks(&scene.name).iter().all(|task| task["statusCode"] != "RUNNING")
+        });
+        assert_eq!(scene.ingest(HOUR, &[]).ends(&["loaded"]).each("version"), ["2"]);
+        assert_eq!(scene.served_prices(), FIRST_PRICES.replace("tea", "chai"));
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn it_follows_the_overlord_to_its_new_leader() {
+    let mut scene = Scene::prices("direct");
+    let mut leaderless = 0..2;
+    let _proxy = Proxy::before_druid(&mut scene, move |seen| match seen.has("lockTryAcquire") || seen.has(COMMIT) {
+        true if leaderless.next().is_some() => Fault::Refuse(503),
+        true => Fault::Redirect(format!("{}/druid/indexer/v1/action", url(18081))),
+        false => Fault::None,
+    });
+    scene.ingest(HOUR, &[]).ends(&["loaded"]);
+    assert_eq!(scene.served_prices(), FIRST_PRICES);
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn the_indexer_engine_too_gives_up_on_a_held_lock() {
+    let mut scene = Scene::prices("indexer");
+    let rival = rival(&scene.name, 50);
+    scene.druid += "lock_timeout = '2s'";
+    scene.ingest(HOUR, &[]).fails(5, &["no slot or no lock", "was stopped"]);
+    stop(&rival);
+    assert_eq!(druid::segments(&scene.name).len(), 0);
 }

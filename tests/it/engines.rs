@@ -29,6 +29,7 @@ on_each_engine!(
     unchanged_is_trusted_only_while_druid_serves_it,
     many_chunks_share_a_task_and_a_bad_one_stops_them_all,
     chunks_follow_the_jobs_zone,
+    a_column_that_is_not_to_be_loaded_never_is,
 );
 
 fn a_fix_of_one_string_is_served_on_exit_and_nothing_else_is_published(scene: Scene) {
@@ -129,4 +130,12 @@ fn chunks_follow_the_jobs_zone(mut scene: Scene) {
     let bounds = ["27T23", "28T23", "29T22", "30T22"].map(|bound| format!("2026-03-{bound}:00:00.000Z"));
     assert_eq!(intervals, bounds.windows(2).map(|pair| pair.join("/")).collect::<Vec<_>>());
     assert_eq!(scene.served_prices(), "a=100 b=200 c=300");
+}
+
+fn a_column_that_is_not_to_be_loaded_never_is(mut scene: Scene) {
+    scene.job =
+        scene.job.replace("sku = \"string\"\nprice = \"decimal(8,2)\"", "sku = { type = 'string', load = false }");
+    scene.sqlite("UPDATE prices SET at = at || ':00.000123'");
+    scene.ingest(HOUR, &[]).ends(&["loaded"]);
+    assert_eq!(druid::query(&scene.name, json!({"queryType": "scan"}))[0]["columns"], json!(["__time"]));
 }

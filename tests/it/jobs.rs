@@ -15,6 +15,10 @@ fn a_mistake_in_a_job_names_its_line_and_the_fix() {
         ("time = ", "engine = 'direkt'\ntime = ", &["job.toml:2:", "did you mean `direct`"]),
         ("time = ", "timezone = 'Europe/Berln'\ntime = ", &["job.toml:2:", "`Europe/Berlin`"]),
         ("time = ", "max_shrink = 50\ntime = ", &["job.toml:2:", "from 0 to 1"]),
+        ("time = ", "mode = 'upsert'\ntime = ", &["job.toml:2:", "need a `key`"]),
+        ("time = ", "key = ['skuu']\ntime = ", &["job.toml:2:", "did you mean `sku`"]),
+        ("table =", "op = 'Op'\ntable =", &["job.toml:3:", "need `mode = \"upsert\"`"]),
+        ("table = \"prices\"", "files = '*.csv'", &["job.toml:3:", "do not go with `files`"]),
         ("time = \"at\"", "time = \"att\"", &["job.toml:2:", "did you mean `at`"]),
         ("time = \"at\"", "time = \"sku\"", &["job.toml:8:", "timestamp or a date"]),
         ("time = \"at\"", "", &["missing key `time`"]),
@@ -117,4 +121,12 @@ fn a_ledger_from_a_newer_release_is_refused_by_name() {
     fs::create_dir_all(&folder).unwrap();
     fs::write(folder.join("00000000000000000001.json"), r#"{"format": 99, "anything": []}"#).unwrap();
     scene.run("status", &[]).fails(2, &["ledger format 99", "upgrade"]);
+}
+
+#[test]
+fn a_database_that_accepts_and_never_answers_is_given_up_on() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut scene = Scene::new(&PRICES_JOB.replace("lite", "pg"));
+    scene.postgres = format!("url = 'postgres://me@{}/shop?connect_timeout=1'", silent.local_addr().unwrap());
+    dry_run(&scene).fails(4, &["did not answer within 1s"]);
 }

@@ -6,9 +6,9 @@ use crate::support::files_under;
 const LAYERS: [&[&str]; 5] = [
     &["cli"],
     &["run"],
-    &["ledger", "source", "stage", "target"],
-    &["druid", "segment", "store", "transform"],
-    &["error", "figures", "interval", "job", "part", "progress", "schema", "version"],
+    &["ledger", "merge", "source", "stage", "target"],
+    &["druid", "format", "segment", "store", "transform"],
+    &["error", "figures", "interval", "job", "part", "progress", "schema", "threads", "version"],
 ];
 const STEPS: usize = 2;
 

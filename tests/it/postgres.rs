@@ -2,32 +2,31 @@
 
 use std::sync::Mutex;
 
-use polars_core::prelude::DataFrame;
 use segmill::error::{Kind, Result};
 use segmill::job::Job;
-use segmill::source::Reading;
+use segmill::source::{Batch, Reading, Scope};
 
-use crate::support::{HOUR, Scene, postgres, postgres_url, stack};
+use crate::support::{HOUR, Scene, postgres, postgres_url, stack, wait_until};
 
 fn scene(settings: &str, source: &str, value: &str) -> Scene {
     let columns = format!("[columns]\nat = 'timestamp'\nv = {value}");
     Scene::new(&format!("datasource = 'x'\ntime = 'at'\n{settings}\n[source]\ndatabase = 'pg'\n{source}\n{columns}"))
 }
 
-fn open(scene: &Scene, interval: &str) -> Result<(Job, Reading)> {
+fn open(scene: &Scene, interval: &str) -> Result<Reading> {
     let job = Job::load(&scene.save(), None)?;
-    Reading::open(&job, &job.calendar.chunks(interval)?).map(|reading| (job, reading))
+    Reading::open(&job, Scope::Chunks(&job.calendar.chunks(interval)?))
 }
 
 /// The values of `v`, sorted as text.
-fn drain((job, reading): (Job, Reading)) -> Result<Vec<String>> {
+fn drain(reading: Reading) -> Result<Vec<String>> {
     let values = Mutex::new(Vec::new());
-    let keep = |frame: DataFrame| {
+    let keep = |Batch { frame, .. }: Batch| {
         let column = frame.column("v")?.cast(&polars_core::prelude::DataType::String)?;
         values.lock().unwrap().extend(column.str()?.iter().map(|value| value.unwrap_or("null").to_owned()));
         Ok(())
     };
-    reading.read(&job.schema, |feed| feed(&mut &keep))?;
+    reading.read(|feed| feed(&mut &keep))?;
     let mut values = values.into_inner().unwrap();
     values.sort();
     Ok(values)
@@ -43,6 +42,7 @@ fn read_expression(expression: &str, pinned: &str) -> Result<String> {
 fn every_type_converts_or_is_named() {
     for (expression, pinned, value) in [
         ("19.99::float4", "'decimal(8,2)'", "19.99"),
+        ("1234567936::float4", "'long'", "1234567936"),
         ("19.99::money", "'decimal(8,2)'", "19.99"),
         ("7::int2", "'decimal(8,2)'", "7.00"),
         ("2/3::numeric", "{ type = 'decimal(8,2)', round = true }", "0.67"),
@@ -108,13 +108,13 @@ fn parallel_readers_see_every_row_once_on_one_snapshot() {
         let mut scene = scene("", source, "'long'");
         scene.postgres += "\nconnections = 3";
         postgres(&create.replace("NAME", &scene.name).replace("ROWS", rows));
-        let (job, reading) = open(&scene, HOUR).unwrap();
-        assert!(reading.readers() == 3 && reading.statements[1].sql.contains(split), "{}", reading.statements[0].sql);
+        let reading = open(&scene, HOUR).unwrap();
+        assert!(reading.readers() == 3 && reading.plan()[1].contains(split), "{}", reading.plan()[0]);
         postgres(&format!("UPDATE {} SET v = -1", scene.name));
         let mut expected: Vec<String> =
             (18_000..54_000).map(|v| if v == 20_000 { "null".to_owned() } else { v.to_string() }).collect();
         expected.sort();
-        assert!(drain((job, reading)).unwrap() == expected, "{source}");
+        assert!(drain(reading).unwrap() == expected, "{source}");
     }
 }
 
@@ -172,6 +172,41 @@ fn tls_follows_sslmode() {
             (Ok(values), Some(encrypted)) => assert_eq!(values, [encrypted], "{options}"),
             (Err(error), None) => assert!(error.message.contains("certificate"), "{options}: {error}"),
             (result, _) => panic!("{options}: {result:?}"),
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_table_that_is_being_refilled_is_never_read_as_empty() {
+    let through_function = "query = 'SELECT * FROM {name}_rows()'";
+    for source in ["table = '{name}'", "query = 'TABLE {name}'", through_function] {
+        let scene = scene("", source, "'long'");
+        let sql = |text: &str| postgres(&text.replace("NAME", &scene.name));
+        sql("CREATE TABLE NAME (at timestamptz, v int) PARTITION BY LIST (v); CREATE TABLE NAME_all PARTITION OF NAME DEFAULT;
+             INSERT INTO NAME VALUES ('2026-03-01 10:00Z', 1);
+             CREATE FUNCTION NAME_rows() RETURNS SETOF NAME STABLE LANGUAGE plpgsql AS 'BEGIN RETURN QUERY TABLE NAME; END'");
+        let is_locked = |granted: bool| {
+            !sql(&format!("SELECT 1 FROM pg_locks WHERE relation = 'NAME_all'::regclass AND granted = {granted}"))
+                .is_empty()
+        };
+        let read = std::thread::scope(|scope| {
+            // The writer commits once the reader is waiting for it.
+            scope.spawn(|| {
+                sql("TRUNCATE NAME_all; INSERT INTO NAME VALUES ('2026-03-01 10:00Z', 2);
+                     DO 'BEGIN FOR i IN 1..600 LOOP
+                           EXIT WHEN EXISTS (SELECT FROM pg_locks WHERE relation = ''NAME_all''::regclass AND NOT granted);
+                           PERFORM pg_sleep(0.1);
+                         END LOOP; END'")
+            });
+            wait_until("the writer has its lock", || is_locked(true));
+            open(&scene, HOUR).and_then(drain)
+        });
+        match read {
+            Err(error) if source == through_function => {
+                assert!(error.is_passing() && error.message.contains("truncated"), "{error}")
+            }
+            read => assert_eq!(read.unwrap(), ["2"], "{source}"),
         }
     }
 }

@@ -5,14 +5,19 @@ use segmill::figures::{Digest, Figures};
 use segmill::job::Job;
 use segmill::ledger::{Entry, Event, Ledger};
 use segmill::part::Values;
-use segmill::source::Reading;
+use segmill::source::{Reading, Scope};
 use segmill::stage::{self, Settings, Stager};
 use segmill::store::{Store, Uploads};
+use segmill::transform::Stored;
 use segmill::version::{Staged, Version};
 
 use crate::support::{HOUR, PRICES_JOB, RUNTIME, Scene};
 
-fn open(scene: &Scene) -> (Job, Store) {
+pub fn uploads(store: &Store) -> Uploads {
+    RUNTIME.block_on(async { Uploads::new(store, 0) })
+}
+
+pub fn open(scene: &Scene) -> (Job, Store) {
     let job = Job::load(&scene.save(), None).unwrap();
     let store = RUNTIME.block_on(Store::open(&job.store));
     (job, store)
@@ -21,16 +26,21 @@ fn open(scene: &Scene) -> (Job, Store) {
 fn stage_in(scene: &Scene, interval: &str, memory: usize) -> Result<Vec<Staged>> {
     let (job, store) = open(scene);
     let chunks = job.calendar.chunks(interval)?;
-    let uploads = RUNTIME.block_on(async { Uploads::new(&store, memory) });
+    let uploads = uploads(&store);
     let settings =
         Settings { run: &format!("run{}", getrandom::u64().unwrap()), memory, readers: 1, file_rows: usize::MAX };
     let stager = Stager::new(&job, &chunks, settings, &uploads, &|_, _| Ok(()));
-    Reading::open(&job, &chunks)?.read(&job.schema, |feed| stager.collect(feed))?;
+    let reading = {
+        let _inside = RUNTIME.enter();
+        Reading::open(&job, Scope::Chunks(&chunks))?
+    };
+    reading
+        .read(|feed| stager.collect(|sink| feed(&mut |batch| sink(Stored::new(&job.schema, &batch.frame, None)?))))?;
     let staged = stager.finish()?;
     RUNTIME.block_on(uploads.flush()).map(|()| staged)
 }
 
-fn stage_hour(scene: &Scene) -> Result<Staged> {
+pub fn stage_hour(scene: &Scene) -> Result<Staged> {
     stage_in(scene, HOUR, 1 << 30).map(|mut staged| staged.remove(0))
 }
 
@@ -90,7 +100,7 @@ fn files_read_back_as_they_were_staged_however_they_are_cut() {
             assert_eq!(staged.files.len() > 1, memory == 1 << 20);
             let (mut figures, mut digest) = (Figures::default(), Digest::default());
             for file in &staged.files {
-                let part = RUNTIME.block_on(stage::read(&store, staged, file)).unwrap();
+                let part = stage::read_part(&uploads(&store), staged, file).unwrap();
                 assert!(
                     matches!(part.columns[0].unpack(0..part.rows()), Values::Long(times) if times.values().is_sorted())
                 );
@@ -110,7 +120,7 @@ fn a_changed_file_is_not_read_back() {
     let scene = Scene::prices("direct");
     let staged = stage_hour(&scene).unwrap();
     std::fs::write(&scene.staged_files()[0], "something else").unwrap();
-    let error = RUNTIME.block_on(stage::read(&open(&scene).1, &staged, &staged.files[0])).unwrap_err();
+    let error = stage::read_part(&uploads(&open(&scene).1), &staged, &staged.files[0]).unwrap_err();
     assert!(error.message.contains("has changed"), "{error}");
 }
 
@@ -156,19 +166,36 @@ fn the_ledger_replays_across_checkpoints_and_refuses_the_run_that_was_overtaken(
     let commit =
         |number| Event::Commit(vec![Entry::Version(Version { number, druid_version: None, staged: staged.clone() })]);
     RUNTIME.block_on(async {
-        let mut slow = Ledger::open(&store, &job.datasource).await.unwrap();
-        let mut quick = Ledger::open(&store, &job.datasource).await.unwrap();
+        let mut slow = Ledger::open(&store, &job.datasource, chunk).await.unwrap();
+        let elsewhere = job.calendar.chunks("2026-03-02T00").unwrap()[0];
+        let mut beside = Ledger::open(&store, &job.datasource, elsewhere).await.unwrap();
+        let mut quick = Ledger::open(&store, &job.datasource, chunk).await.unwrap();
         for number in 1..=70 {
             quick.append("quick", now, commit(number)).await.unwrap();
         }
-        let elsewhere = job.calendar.chunks("2026-03-02T00").unwrap()[0];
-        slow.append("slow", now, Event::Commit(vec![Entry::Checked(elsewhere)])).await.unwrap();
+        beside.append("slow", now, Event::Commit(vec![Entry::Checked(elsewhere)])).await.unwrap();
         assert_eq!(slow.append("slow", now, commit(1)).await.unwrap_err().kind, Kind::Busy);
 
         // Records before the last checkpoint are not needed to open it.
         std::fs::remove_file(scene.path(&format!("store/{}/ledger/{:020}.json", scene.name, 60))).unwrap();
-        let reopened = Ledger::open(&store, &job.datasource).await.unwrap();
+        let reopened = Ledger::open(&store, &job.datasource, chunk).await.unwrap();
         assert_eq!(reopened.records(), 71);
         assert_eq!(reopened.current(&[chunk]).await.unwrap()[&chunk].number, 70);
     });
+}
+
+#[test]
+fn a_doubtful_local_time_stops_only_the_hours_that_it_may_be_in() {
+    let job = format!("timezone = 'Europe/Berlin'\n{PRICES_JOB}");
+    let scene = with_rows(
+        &job,
+        "('2025-10-26 02:30', 'repeated', 1), ('2026-03-29 02:30', 'skipped', 1), ('2026-03-01 10:00', 'tea', 1)",
+    );
+    assert_eq!(stage_hour(&scene).unwrap().rows(), 1);
+    let is_stopped = |hour| stage_in(&scene, hour, 1 << 30).is_err();
+    assert_eq!(
+        ["2025-10-25T23Z", "2025-10-26T00Z", "2025-10-26T01Z", "2025-10-26T02Z"].map(is_stopped),
+        [false, true, true, false]
+    );
+    assert_eq!(["2026-03-29T00Z", "2026-03-29T01Z", "2026-03-29T02Z"].map(is_stopped), [true, true, false]);
 }

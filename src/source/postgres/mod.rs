@@ -7,41 +7,48 @@ mod wire;
 
 use futures::TryStreamExt;
 
-use super::{Connection, Reading, Sink};
+use super::{Batch, Connection, Opened, Request, Sink};
 use crate::error::{Error, Result};
-use crate::interval::Interval;
-use crate::job::{Job, Postgres};
+use crate::job::{Postgres, Sql};
+use crate::threads;
 use crate::transform::Pinner;
 use session::{Session, failure};
 use wire::{Rows, Wire};
 
-/// Each reader keeps a core busy at both ends, and the database has other work.
-const DEFAULT_MAX_CONNECTIONS: usize = 4;
+const SNAPSHOT_TRIES: u32 = 3;
 
 struct Reader {
     session: Session,
     wires: Vec<Wire>,
 }
 
-pub fn open(database: &Postgres, job: &Job, chunks: &[Interval]) -> Result<Reading> {
-    connect(database, job, chunks).map_err(|error| error.context(format!("database `{}`", database.name)))
+pub fn open(database: &Postgres, source: &Sql, request: &Request) -> Result<Opened> {
+    connect(database, source, request).map_err(|error| error.context(format!("database `{}`", database.name)))
 }
 
-fn connect(database: &Postgres, job: &Job, chunks: &[Interval]) -> Result<Reading> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let cap = database.connections.map_or(cores.min(DEFAULT_MAX_CONNECTIONS), usize::from);
-    let first = Session::begin(database, job.schema.zone, None)?;
-    let plan = first.run(plan::plan(&first.client, job, chunks, cap))?;
+fn connect(database: &Postgres, source: &Sql, request: &Request) -> Result<Opened> {
+    let cap = database.connections.map_or_else(threads::count, usize::from);
+    // Planning waits for a table's writer, so it may end on a snapshot from before that writer's TRUNCATE.
+    let mut tries = 1..SNAPSHOT_TRIES;
+    let (first, plan) = loop {
+        let first = Session::begin(database, request.schema.zone, None)?;
+        let plan = first.run(plan::plan(&first.client, source, request, cap))?;
+        match first.run(first.check_tables()) {
+            Err(_) if tries.next().is_some() => {}
+            checked => break checked.map(|()| (first, plan))?,
+        }
+    };
 
+    let settled_until = first.settled_until;
     let mut sessions = vec![first];
     let wanted = cap.min(plan.statements.len());
     if wanted > 1 {
         let snapshot = sessions[0].export_snapshot()?;
         // Fewer readers are slower but no less right, so a server with no room for more is no failure.
-        sessions.extend((1..wanted).map_while(|_| Session::begin(database, job.schema.zone, Some(&snapshot)).ok()));
+        sessions.extend((1..wanted).map_while(|_| Session::begin(database, request.schema.zone, Some(&snapshot)).ok()));
     }
     let reader = |session| Box::new(Reader { session, wires: plan.wires.clone() }) as Box<dyn Connection>;
-    Ok(Reading { connections: sessions.into_iter().map(reader).collect(), statements: plan.statements })
+    Ok(Opened { settled_until, connections: sessions.into_iter().map(reader).collect(), statements: plan.statements })
 }
 
 impl Connection for Reader {
@@ -53,14 +60,15 @@ impl Connection for Reader {
                 rows.push(&message)?;
                 if rows.is_full() {
                     rows.pin(pinner)?;
-                    sink(pinner.take_frame()?)?;
+                    sink(Batch::take(pinner)?)?;
                 }
             }
             if !rows.saw_trailer() {
                 return Err(Error::unavailable("PostgreSQL ended the COPY before its last row"));
             }
+            self.session.check_tables().await?;
             rows.pin(pinner)?;
-            sink(pinner.take_frame()?)
+            sink(Batch::take(pinner)?)
         })
     }
 }

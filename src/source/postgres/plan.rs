@@ -8,11 +8,11 @@ use super::session::failure;
 use super::wire::Wire;
 use crate::error::{Error, Result};
 use crate::interval::{Interval, iso};
-use crate::job::{Job, Relation};
-use crate::schema::{Schema, TimeFormat};
-use crate::source::sql::{self, Template};
-use crate::source::{Statement, span};
-use crate::transform::Window;
+use crate::job::{Relation, Sql};
+use crate::schema::{Schema, TimeFormat, Type};
+use crate::source::sql;
+use crate::source::{Request, Scope, Statement};
+use crate::transform::{Cell, Window};
 
 /// A table under 8 MiB is read before another connection could help.
 const LEAST_PAGES_TO_SPLIT: i64 = 1024;
@@ -22,27 +22,19 @@ pub struct Plan {
     pub wires: Vec<Wire>,
 }
 
-pub async fn plan(client: &Client, job: &Job, chunks: &[Interval], readers: usize) -> Result<Plan> {
-    let whole = span(chunks);
-    let sources = match &job.source.relation {
-        Relation::Table(name) => vec![(resolve_table(client, name).await?, Window::Filter(whole))],
+pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers: usize) -> Result<Plan> {
+    let sources = match &source.relation {
+        Relation::Table(name) => vec![(resolve_table(client, name).await?, request.window())],
         Relation::Query(query) => {
-            let template = Template::new(query);
-            let from = |chunk| {
-                sql::subquery(&template.render(chunk, |instant| format!("({})", Clock::Instant.literal(instant))))
-            };
-            // Each chunk gets its own bounds, so its rows do not depend on which others were loaded with it.
-            match template.has_bounds() {
-                true => chunks.iter().map(|&chunk| (from(chunk), Window::Promised(chunk))).collect(),
-                false => vec![(from(whole), Window::Filter(whole))],
-            }
+            let queries = sql::queries(query, request, |instant| format!("({})", Clock::Instant.literal(instant)));
+            queries.into_iter().map(|(query, window)| (sql::subquery(&query), window)).collect()
         }
     };
 
     let (from, window) = &sources[0];
     let described = client.prepare(&format!("SELECT * FROM {from}")).await.map_err(failure)?;
     let names: Vec<&str> = described.columns().iter().map(|column| column.name()).collect();
-    let positions = sql::find_columns(&job.schema, &job.source.relation, &names)?;
+    let positions = sql::find_columns(request, &source.relation, &names)?;
     let (selected, wires): (Vec<String>, Vec<Wire>) = positions
         .iter()
         .map(|&position| {
@@ -52,33 +44,51 @@ pub async fn plan(client: &Client, job: &Job, chunks: &[Interval], readers: usiz
         .unzip();
 
     let time_name = names[positions[0]];
-    let table = match job.source.relation {
+    let table = match source.relation {
         Relation::Table(_) => Table::describe(client, from, time_name).await?,
         Relation::Query(_) => Table::default(),
     };
-    let clock = Clock::of(wires[0], &job.schema).filter(|_| matches!(window, Window::Filter(_)));
-    let filter = clock.map(|clock| TimeFilter { column: sql::quote(time_name), clock, nullable: !table.time_not_null });
-    let by_time = |slices| filter.as_ref().map_or_else(Vec::new, |filter| filter.slices(whole, slices));
+    let filter = Clock::of(wires[0], &request.schema).map(|clock| TimeFilter {
+        column: sql::quote(time_name),
+        clock,
+        nullable: !table.time_not_null,
+    });
+    let conditions = |slices| match (&filter, *window, &request.scope) {
+        (_, _, Scope::Keys { column, values }) => key_filter(
+            &sql::quote(names[positions[*column]]),
+            request.schema.columns[*column].pinned,
+            wires[*column],
+            values,
+        )
+        .into_iter()
+        .collect(),
+        (Some(filter), Window::Filter(interval), _) => filter.slices(interval, slices),
+        (Some(filter), Window::Since(since), _) if since > Interval::ALL.start => vec![filter.since(since)],
+        _ => Vec::new(),
+    };
+    let is_narrowed = !conditions(1).is_empty();
     let is_large = table.pages >= LEAST_PAGES_TO_SPLIT;
-    let (shared, shares) = match &job.source.split_by {
-        _ if readers == 1 => (by_time(1), Vec::new()),
-        Some(name) => (by_time(1), hash_shares(&sql::quote(names[sql::find_column(name, &names)?]), readers)),
+    let (shared, shares) = match &source.split_by {
+        _ if readers == 1 => (conditions(1), Vec::new()),
+        Some(name) => (conditions(1), hash_shares(&sql::quote(names[sql::find_column(name, &names)?]), readers)),
         // With an index, the rows of one interval tend to lie in a few pages, which one reader would get alone.
-        None if is_large && filter.is_some() && (table.time_indexed || !table.is_heap) => {
-            (Vec::new(), by_time(readers))
-        }
-        None if is_large && table.is_heap => (by_time(1), page_shares(table.pages, readers)),
-        None => (by_time(1), Vec::new()),
+        None if is_large && is_narrowed && (table.time_indexed || !table.is_heap) => (Vec::new(), conditions(readers)),
+        None if is_large && table.is_heap => (conditions(1), page_shares(table.pages, readers)),
+        None => (conditions(1), Vec::new()),
     };
 
     let shares: Vec<Option<&String>> = if shares.is_empty() { vec![None] } else { shares.iter().map(Some).collect() };
-    let statement = |(from, window): &(String, Window), share: Option<&String>| {
-        let conditions: Vec<&str> = shared.iter().chain(share).map(String::as_str).collect();
+    let select = |from: &str, conditions: &[String]| {
         let filter = if conditions.is_empty() { String::new() } else { format!(" WHERE {}", conditions.join(" AND ")) };
-        let sql = format!("COPY (SELECT {} FROM {from}{filter}) TO STDOUT (FORMAT binary)", selected.join(", "));
-        Statement { sql, window: *window }
+        format!("SELECT {} FROM {from}{filter}", selected.join(", "))
+    };
+    let statement = |(from, window): &(String, Window), share: Option<&String>| {
+        let conditions: Vec<String> = shared.iter().chain(share).cloned().collect();
+        Statement { sql: format!("COPY ({}) TO STDOUT (FORMAT binary)", select(from, &conditions)), window: *window }
     };
     let statements = sources.iter().flat_map(|source| shares.iter().map(|&share| statement(source, share))).collect();
+    // This locks every partition that the read needs.
+    client.batch_execute(&format!("EXPLAIN {}", select(from, &conditions(1)))).await.map_err(failure)?;
     Ok(Plan { statements, wires })
 }
 
@@ -131,6 +141,22 @@ fn hash_shares(column: &str, readers: usize) -> Vec<String> {
     (0..readers).map(|reader| format!("(hash_array(ARRAY[{column}]) & 2147483647) % {readers} = {reader}")).collect()
 }
 
+/// A condition that keeps every row with one of these values, where pinning cannot have changed how they are written.
+fn key_filter(column: &str, pinned: Type, wire: Wire, values: &[Cell]) -> Option<String> {
+    let literal = |value: &Cell| match (pinned, wire, value) {
+        (_, _, Cell::Null) => Some("NULL".to_owned()),
+        (Type::Long, Wire::Int2 | Wire::Int4 | Wire::Int8, Cell::Long(value)) => Some(value.to_string()),
+        (Type::String, Wire::Text, Cell::String(text)) if !text.contains('\0') => {
+            Some(format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''")))
+        }
+        _ => None,
+    };
+    let list = values.iter().map(literal).collect::<Option<Vec<_>>>()?.join(", ");
+    let cast = if matches!(wire, Wire::Text) { "::text" } else { "" };
+    let or_null = if values.contains(&Cell::Null) { format!(" OR {column} IS NULL") } else { String::new() };
+    (!values.is_empty()).then(|| format!("({column}{cast} IN ({list}){or_null})"))
+}
+
 /// How a time column counts, for those that the database can compare.
 #[derive(Clone, Copy)]
 enum Clock {
@@ -180,6 +206,18 @@ struct TimeFilter {
 }
 
 impl TimeFilter {
+    fn since(&self, since: i64) -> String {
+        let Self { column, clock, .. } = self;
+        // An hour's margin covers a change of the clocks; pinning then filters exactly.
+        let margin = if matches!(clock, Clock::Local(zone) if *zone != Tz::UTC) { 3_600_000 } else { 0 };
+        let start = clock.literal(clock.bounds(Interval { start: since, end: since }).start - margin);
+        if self.nullable {
+            format!("({column} >= {start} OR {column} IS NULL)")
+        } else {
+            format!("{column} >= {start}")
+        }
+    }
+
     /// Conditions that share out the interval. The first also takes the rows with no time, so that they can be counted.
     fn slices(&self, interval: Interval, count: usize) -> Vec<String> {
         let Self { column, clock, nullable } = self;

@@ -15,6 +15,8 @@ use crate::job::Postgres;
 
 pub struct Session {
     pub client: Client,
+    /// For a new snapshot: the server's clock, or the start of its oldest visible transaction, just before.
+    pub settled_until: Option<i64>,
     /// The socket is read on the thread that decodes it, which saves a hand-over for every few rows.
     runtime: Runtime,
 }
@@ -25,7 +27,8 @@ impl Session {
         let (url, tls) = TlsOptions::take_from(database.url.expose_secret(), &database.folder)?;
         let mut config: Config = url.parse().map_err(|error| Error::usage(with_causes(&error)))?;
         config.ssl_mode(tls.mode()).keepalives_idle(Duration::from_mins(1));
-        config.connect_timeout(config.get_connect_timeout().copied().unwrap_or(Duration::from_secs(10)));
+        let patience = config.get_connect_timeout().copied().unwrap_or(Duration::from_secs(10));
+        config.connect_timeout(patience);
         config.application_name(config.get_application_name().unwrap_or("segmill").to_owned());
         if let (None, Ok(password)) = (config.get_password(), std::env::var("PGPASSWORD")) {
             config.password(password);
@@ -36,9 +39,27 @@ impl Session {
         let tries = if snapshot.is_some() { 0 } else { 3 };
         let backoff =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_jitter().with_max_times(tries);
-        let connect = async || config.connect(connector.clone()).await.map_err(failure);
+        // The driver's own timeout covers only the socket, and not a server that accepts and then says nothing.
+        let connect = async || match tokio::time::timeout(
+            patience * config.get_hosts().len().max(1) as u32,
+            config.connect(connector.clone()),
+        )
+        .await
+        {
+            Ok(connected) => connected.map_err(failure),
+            Err(_) => Err(Error::unavailable(format!("PostgreSQL did not answer within {patience:?}"))),
+        };
         let (client, connection) = runtime.block_on(connect.retry(backoff).when(Error::is_passing))?;
         runtime.spawn(connection);
+
+        // Any transaction that the snapshot misses is open now, or begins later.
+        let oldest =
+            "SELECT floor(1000 * extract(epoch FROM least(now(), min(xact_start))))::bigint FROM pg_stat_activity
+                      WHERE datname = current_database() AND backend_type <> 'autovacuum worker'";
+        let settled_until = match snapshot {
+            None => Some(runtime.block_on(client.query_typed_one(oldest, &[])).map_err(failure)?.get(0)),
+            Some(_) => None,
+        };
 
         // In the job's zone, a query's own time arithmetic gives the same answer on every server.
         let mut begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;".to_owned();
@@ -46,11 +67,28 @@ impl Session {
         begin +=
             &format!("SET LOCAL TimeZone = '{zone}'; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres;");
         runtime.block_on(client.batch_execute(&begin)).map_err(failure)?;
-        Ok(Self { client, runtime })
+        Ok(Self { client, settled_until, runtime })
     }
 
     pub fn run<T>(&self, work: impl Future<Output = T>) -> T {
         self.runtime.block_on(work)
+    }
+
+    /// Fails if a table that this session has used was truncated, rewritten or replaced since its snapshot.
+    ///
+    /// PostgreSQL shows such a table as empty. `pg_class` is read as of the snapshot, and the functions see the present.
+    pub async fn check_tables(&self) -> Result<()> {
+        let query = "
+            SELECT l.relation::regclass::text FROM pg_locks l LEFT JOIN pg_class c ON c.oid = l.relation
+            WHERE l.pid = pg_backend_pid() AND l.locktype = 'relation' AND l.relation >= 16384
+              AND pg_index_has_property(l.relation, 'clusterable') IS NULL
+              AND (c.oid IS NULL OR c.relfilenode <> pg_relation_filenode(c.oid))";
+        match self.client.query_typed(query, &[]).await.map_err(failure)?.first().map(|row| row.get::<_, String>(0)) {
+            Some(table) => {
+                Err(Error::unavailable(format!("`{table}` was truncated or rewritten during the read: run again")))
+            }
+            None => Ok(()),
+        }
     }
 
     /// It can be joined for as long as this session lasts.

@@ -61,8 +61,7 @@ impl Wire {
             Self::Int2 => Scalar::Int(i16::from_be_bytes(bytes.try_into().ok()?).into()),
             Self::Int4 => Scalar::Int(i32::from_be_bytes(bytes.try_into().ok()?).into()),
             Self::Int8 => Scalar::Int(i64::from_be_bytes(bytes.try_into().ok()?)),
-            // By way of its digits, so that 19.99 does not become 19.989999771118164.
-            Self::Float4 => Scalar::Float(f32::from_be_bytes(bytes.try_into().ok()?).to_string().parse().ok()?),
+            Self::Float4 => Scalar::single(f32::from_be_bytes(bytes.try_into().ok()?)),
             Self::Float8 => Scalar::Float(f64::from_be_bytes(bytes.try_into().ok()?)),
             Self::Numeric => numeric(bytes)?,
             Self::Text => Scalar::utf8(bytes),
@@ -190,18 +189,25 @@ impl<'a> Rows<'a> {
 /// Reads the field at the cursor, and moves past it.
 #[inline(always)]
 fn field<'a>(bytes: &'a [u8], cursor: &mut usize, wire: Wire, broken: &mut bool) -> Scalar<'a> {
+    let Some(raw) = raw_field(bytes, cursor, broken) else { return Scalar::Null };
+    wire.decode(raw).unwrap_or_else(|| {
+        *broken = true;
+        Scalar::Null
+    })
+}
+
+#[inline(always)]
+fn raw_field<'a>(bytes: &'a [u8], cursor: &mut usize, broken: &mut bool) -> Option<&'a [u8]> {
     if let Some((length, rest)) = bytes.get(*cursor..).and_then(<[u8]>::split_first_chunk) {
         *cursor += 4;
-        let Ok(length) = usize::try_from(i32::from_be_bytes(*length)) else { return Scalar::Null };
+        let length = usize::try_from(i32::from_be_bytes(*length)).ok()?;
         *cursor += length;
-        if let Some(raw) = rest.get(..length)
-            && let Some(value) = wire.decode(raw)
-        {
-            return value;
+        if length <= rest.len() {
+            return Some(&rest[..length]);
         }
     }
     *broken = true;
-    Scalar::Null
+    None
 }
 
 fn after_header(message: &[u8]) -> Option<&[u8]> {

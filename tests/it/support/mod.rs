@@ -55,19 +55,26 @@ pub fn postgres(sql: &str) -> Vec<Vec<Option<String>>> {
     })
 }
 
+/// Sends a signed request to the stack's S3.
+pub fn s3(path: &str, arguments: &[&str]) -> String {
+    let signed = [
+        "-fsS",
+        "--aws-sigv4",
+        "aws:amz:us-east-1:s3",
+        "-u",
+        "devkey:devsecret",
+        "-H",
+        "x-amz-content-sha256:UNSIGNED-PAYLOAD",
+    ];
+    let output =
+        Command::new("curl").args(signed).args(arguments).arg(format!("{}/{path}", url(18333))).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
 /// The keys under a prefix of one of the stack's buckets, and those of its unfinished uploads.
 pub fn s3_keys(bucket: &str, prefix: &str) -> Vec<String> {
-    let list = |query: &str| {
-        let url = format!("{}/{bucket}?{}", url(18333), query.replace("PREFIX", &prefix.replace('/', "%2F")));
-        let signed = ["-fsS", "--aws-sigv4", "aws:amz:us-east-1:s3", "-u", "devkey:devsecret"];
-        let output = Command::new("curl")
-            .args(signed)
-            .args(["-H", "x-amz-content-sha256:UNSIGNED-PAYLOAD", &url])
-            .output()
-            .unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
-    };
+    let list = |query: &str| s3(&format!("{bucket}?{}", query.replace("PREFIX", &prefix.replace('/', "%2F"))), &[]);
     let listing = list("list-type=2&prefix=PREFIX") + &list("prefix=PREFIX&uploads=");
     let keys = listing.split("<Key>").skip(1).map(|rest| rest.split('<').next().unwrap().to_owned());
     keys.filter(|key| !key.ends_with('/')).collect()
@@ -146,6 +153,28 @@ impl Scene {
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Applies an upsert's changes.
+    pub fn upsert(&self) -> Ran {
+        self.run("ingest", &[])
+    }
+
+    /// Druid's rows, each as its hour and these fields.
+    pub fn served(&self, fields: &[&str]) -> Vec<String> {
+        let row = |row: Vec<Value>| {
+            let time = chrono::DateTime::from_timestamp_millis(row[0].as_i64().unwrap()).unwrap();
+            format!("{}h {}", time.format("%H"), row[1..].iter().map(Value::to_string).collect::<Vec<_>>().join(" "))
+        };
+        let mut rows: Vec<String> =
+            druid::scan(&self.name, &[&["__time"], fields].concat()).into_iter().map(row).collect();
+        rows.sort();
+        rows
     }
 
     pub fn database(&self) -> rusqlite::Connection {

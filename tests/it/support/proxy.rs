@@ -30,6 +30,7 @@ pub enum Fault {
     None,
     /// The service never sees the request.
     Refuse(u16),
+    Redirect(String),
     /// The service acts, and its reply is lost.
     LoseReply,
     /// The service gets this body instead.
@@ -56,6 +57,9 @@ impl Proxy {
             let fault = tokio::task::spawn_blocking(move || decide.lock().unwrap()(&request)).await.unwrap();
             let bare = |status: u16| Response::builder().status(status).body(Body::empty()).unwrap();
             match &fault {
+                Fault::Redirect(to) => {
+                    return Response::builder().status(307).header("location", to).body(Body::empty()).unwrap();
+                }
                 Fault::Refuse(status) => return bare(*status),
                 Fault::Rewrite(text) => (body, _) = (text.clone().into(), head.headers.remove("content-length")),
                 _ => {}

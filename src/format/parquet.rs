@@ -1,6 +1,7 @@
 //! Parts as Parquet files of 64-bit integers, doubles and strings, compressed with Snappy.
 
 use std::io::{Cursor, Write};
+use std::ops::Range;
 
 use bytes::Bytes;
 use polars_arrow::array::{Array, DictionaryArray, PrimitiveArray, Utf8ViewArray, new_null_array};
@@ -9,22 +10,25 @@ use polars_arrow::compute::concatenate::concatenate;
 use polars_arrow::datatypes::{ArrowDataType, ArrowSchema, Field as ArrowField};
 use polars_buffer::Buffer;
 use polars_core::error::{PolarsError, PolarsResult};
-use polars_parquet::read::{BasicDecompressor, ParquetError, column_iter_to_arrays, get_page_iterator, read_metadata};
+use polars_parquet::read::{
+    BasicDecompressor, ColumnChunkMetadata, PageReader, ParquetError, column_iter_to_arrays, read_metadata,
+};
 use polars_parquet::write::{
     CompressionOptions, Compressor, DynIter, DynStreamingIterator, Encoding, FallibleStreamingIterator, FileWriter,
     StatisticsOptions, Version, WriteOptions, array_to_columns,
 };
 
+use super::Sink;
 use crate::error::{Error, Result};
-use crate::part::{NULL_ID, Packed, Part, Values};
+use crate::part::{NULL_ID, Packed, Part, Values, even_ranges};
 use crate::schema::{Field, Kind};
-use crate::transform::{Stored, StoredColumn};
+use crate::transform::{Pinner, Stored, StoredColumn};
 
 /// Druid holds a whole row group in memory.
 const MAX_GROUP_ROWS: usize = 1 << 20;
 const MAX_GROUP_BYTES: usize = 128 << 20;
 
-pub fn write(part: &Part, out: impl Write) -> Result<()> {
+pub fn write(part: &Part, rows: Range<usize>, out: impl Write) -> Result<()> {
     let options = WriteOptions {
         statistics: StatisticsOptions::empty(),
         version: Version::V1,
@@ -34,7 +38,7 @@ pub fn write(part: &Part, out: impl Write) -> Result<()> {
     let schema: ArrowSchema = part.columns.iter().map(|column| arrow_field(&column.field)).collect();
     let mut writer = FileWriter::try_new(out, schema, options)?;
     let types = writer.parquet_schema().fields().to_vec();
-    for rows in part.ranges(group_rows(part)) {
+    for rows in even_ranges(rows, group_rows(part)) {
         // The writer pulls the columns one by one, so only one is unpacked at a time.
         let columns = part.columns.iter().zip(&types).map(|(column, parquet_type)| {
             let (array, encoding) = encode(column.unpack(rows.clone()))?;
@@ -60,12 +64,10 @@ fn arrow_field(field: &Field) -> ArrowField {
     ArrowField::new(field.name.as_str().into(), data_type, true)
 }
 
-/// Groups of equal size, so that none is left with a few rows and a whole dictionary.
 fn group_rows(part: &Part) -> usize {
     let width = |Packed { dictionary, .. }: &Packed| 8 + dictionary.total_bytes_len() / dictionary.len();
     let row_bytes: usize = part.columns.iter().map(width).sum();
-    let groups = part.rows().div_ceil((MAX_GROUP_BYTES / row_bytes).clamp(1, MAX_GROUP_ROWS));
-    part.rows().div_ceil(groups.max(1)).max(1)
+    (MAX_GROUP_BYTES / row_bytes).clamp(1, MAX_GROUP_ROWS)
 }
 
 fn encode(values: Values) -> PolarsResult<(Box<dyn Array>, Encoding)> {
@@ -88,8 +90,8 @@ fn encode(values: Values) -> PolarsResult<(Box<dyn Array>, Encoding)> {
     Ok((strings.with_validity(validity).boxed(), Encoding::Plain))
 }
 
-/// Gives the rows a group at a time. A field that the file lacks is null.
-pub fn read(bytes: Bytes, fields: &[Field], sink: &mut dyn FnMut(Stored)) -> Result<()> {
+/// A field that the file lacks is null.
+pub fn read(bytes: Bytes, fields: &[Field], sink: Sink) -> Result<()> {
     let metadata = read_metadata(&mut Cursor::new(&bytes))?;
     let bytes = Buffer::from(Vec::from(bytes));
     for group in &metadata.row_groups {
@@ -97,17 +99,8 @@ pub fn read(bytes: Bytes, fields: &[Field], sink: &mut dyn FnMut(Stored)) -> Res
             let array = match group.columns_under_root_iter(&field.name).and_then(|mut columns| columns.next()) {
                 None => new_null_array(arrow_field(field).dtype, group.num_rows()),
                 Some(column) => {
-                    let reader = Cursor::new(bytes.clone());
-                    let pages =
-                        BasicDecompressor::new(get_page_iterator(column, reader, Vec::new(), usize::MAX)?, Vec::new());
-                    let types = vec![&column.descriptor().descriptor.primitive_type];
-                    concatenate(
-                        &column_iter_to_arrays(vec![pages], types, arrow_field(field), None)?
-                            .0
-                            .iter()
-                            .map(|array| &**array)
-                            .collect::<Vec<_>>(),
-                    )?
+                    let range = column.byte_range();
+                    decode(column, bytes.clone().sliced(range.start as usize..range.end as usize), arrow_field(field))?
                 }
             };
             let array = array.as_any();
@@ -116,7 +109,16 @@ pub fn read(bytes: Bytes, fields: &[Field], sink: &mut dyn FnMut(Stored)) -> Res
                 .or_else(|| array.downcast_ref().cloned().map(StoredColumn::String))
                 .ok_or_else(|| Error::bug(format!("the staged column `{}` has an unknown type", field.name)))
         };
-        sink(Stored { columns: fields.iter().map(column).collect::<Result<_>>()? });
+        let stored = Stored { columns: fields.iter().map(column).collect::<Result<_>>()? };
+        even_ranges(0..stored.rows(), Pinner::FRAME_ROWS).try_for_each(|rows| sink(stored.slice(rows)))?;
     }
     Ok(())
+}
+
+/// One column of one row group, from just its bytes.
+pub fn decode(column: &ColumnChunkMetadata, bytes: Buffer<u8>, field: ArrowField) -> PolarsResult<Box<dyn Array>> {
+    let pages = BasicDecompressor::new(PageReader::new(Cursor::new(bytes), column, Vec::new(), usize::MAX), Vec::new());
+    let types = vec![&column.descriptor().descriptor.primitive_type];
+    let (arrays, _) = column_iter_to_arrays(vec![pages], types, field, None)?;
+    concatenate(&arrays.iter().map(|array| &**array).collect::<Vec<_>>())
 }

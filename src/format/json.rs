@@ -1,36 +1,38 @@
 //! Parts as newline-delimited JSON. A null is left out.
 
 use std::io::{self, BufReader, Read, Write};
+use std::ops::Range;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use polars_arrow::array::{StaticArray, Utf8ViewArray};
 use serde_json::Value;
 
+use super::Sink;
 use crate::error::{Error, Result};
-use crate::part::{NULL_ID, Packed, Part, Values};
+use crate::part::{NULL_ID, Packed, Part, Values, even_ranges};
 use crate::schema::{Field, Kind};
-use crate::transform::{Stored, StoredColumn};
+use crate::transform::{Pinner, Stored, StoredColumn};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
-pub fn write(part: &Part, out: impl Write) -> Result<()> {
-    write_rows(part, out).map_err(Error::bug)
+pub fn write(part: &Part, rows: Range<usize>, out: impl Write) -> Result<()> {
+    write_rows(part, rows, out).map_err(Error::bug)
 }
 
-pub fn write_gzip(part: &Part, out: impl Write) -> Result<()> {
+pub fn write_gzip(part: &Part, rows: Range<usize>, out: impl Write) -> Result<()> {
     let mut gzip = GzEncoder::new(out, Compression::fast());
-    write_rows(part, &mut gzip).and_then(|()| gzip.try_finish()).map_err(Error::bug)
+    write_rows(part, rows, &mut gzip).and_then(|()| gzip.try_finish()).map_err(Error::bug)
 }
 
-fn write_rows(part: &Part, mut out: impl Write) -> io::Result<()> {
+fn write_rows(part: &Part, rows: Range<usize>, mut out: impl Write) -> io::Result<()> {
     // `__time` is first and never null, so every other key follows a comma.
     let key = |(position, column): (usize, &Packed)| {
         format!("{}{}:", if position == 0 { '{' } else { ',' }, Value::from(column.field.name.as_str()))
     };
     let keys: Vec<String> = part.columns.iter().enumerate().map(key).collect();
     let mut buffer = Vec::new();
-    for rows in part.ranges(Part::CACHED_ROWS) {
+    for rows in even_ranges(rows, Part::CACHED_ROWS) {
         let columns: Vec<Values> = part.columns.iter().map(|column| column.unpack(rows.clone())).collect();
         for row in 0..rows.len() {
             for (key, values) in keys.iter().zip(&columns) {
@@ -63,10 +65,11 @@ fn write_member(buffer: &mut Vec<u8>, key: &str, value: Option<impl serde::Seria
 }
 
 /// Gives the rows a few at a time.
-pub fn read(input: impl Read, fields: &[Field], sink: &mut dyn FnMut(Stored)) -> Result<()> {
+pub fn read(input: impl Read, fields: &[Field], sink: Sink) -> Result<()> {
     let mut lines = serde_json::Deserializer::from_reader(BufReader::new(input)).into_iter::<Value>().peekable();
     while lines.peek().is_some() {
-        let rows: Vec<Value> = lines.by_ref().take(Part::CACHED_ROWS).collect::<Result<_, _>>().map_err(Error::data)?;
+        let rows: Vec<Value> =
+            lines.by_ref().take(Pinner::FRAME_ROWS).collect::<Result<_, _>>().map_err(Error::data)?;
         let column = |field: &Field| {
             let values = rows.iter().map(|row| &row[&field.name]);
             match field.kind {
@@ -77,7 +80,7 @@ pub fn read(input: impl Read, fields: &[Field], sink: &mut dyn FnMut(Stored)) ->
                 }
             }
         };
-        sink(Stored { columns: fields.iter().map(column).collect() });
+        sink(Stored { columns: fields.iter().map(column).collect() })?;
     }
     Ok(())
 }

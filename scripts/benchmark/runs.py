@@ -1,0 +1,48 @@
+"""Running segmill, and printing results."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import services
+
+
+@dataclass
+class Run:
+    staging: float
+    seconds: float
+    cpu: float | None = None
+    peak_bytes: int | None = None
+
+    def usage(self) -> list[str]:
+        return [f"{self.cpu:.1f} s", f"{self.peak_bytes / 2**20:.0f} MiB"] if self.cpu and self.peak_bytes else ["", ""]
+
+
+def ingest(job: str, flags: list[str], expected: list[tuple[str, int]] | None, config: str = services.CONFIG) -> Run:
+    """`expected` has each chunk's outcome and rows."""
+    # Otherwise this run pays for writing out the files of the one before.
+    os.sync()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "segmill.toml").write_text(config)
+        (folder / "job.toml").write_text(job)
+        # A child's peak memory starts at its parent's, so a fresh, small interpreter stands in between.
+        command = [sys.executable, str(Path(__file__).with_name("measure.py")), "segmill", "ingest", "job.toml"]
+        keys = {"AWS_ACCESS_KEY_ID": "devkey", "AWS_SECRET_ACCESS_KEY": "devsecret"}
+        run = subprocess.run(
+            [*command, "--json", *flags], cwd=folder, env=os.environ | keys, capture_output=True, text=True, check=False
+        )
+    if run.returncode != 0:
+        sys.exit(run.stderr)
+    report, usage = map(json.loads, run.stdout.splitlines())
+    if expected and [(chunk["outcome"], chunk["rows"]) for chunk in report["chunks"]] != expected:
+        sys.exit(f"segmill was to give {expected}: {report}")
+    return Run(report["seconds"]["checking"] + report["seconds"]["staging"], **usage)
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    print(*(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]), "", sep="\n", flush=True)

@@ -1,0 +1,26 @@
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::progress::Display;
+use super::{Global, Output};
+use crate::error::Result;
+use crate::job::Engine;
+use crate::run;
+
+#[derive(Args)]
+pub struct Adopt {
+    /// The job file
+    job: PathBuf,
+}
+
+impl Adopt {
+    pub(super) async fn run(self, global: &Global) -> Result<Output> {
+        let mut job = global.job(&self.job)?;
+        // Nothing is published, so no segment need be built.
+        job.engine = Engine::Indexer;
+        let display = Display::new();
+        let report = run::adopt(&job, global.options(), &|event| display.show(event)).await?;
+        Output::of_load(&report, display, "Druid has no rows that the ledger does not know")
+    }
+}

@@ -1,0 +1,199 @@
+//! The `[source]` table of a job.
+
+use std::time::Duration;
+
+use encoding_rs::Encoding;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::config::Config;
+use super::toml_file::{self, Keyword, TomlFile};
+use super::{Database, Location, Mode};
+use crate::error::Result;
+use crate::schema::Schema;
+
+pub struct Source {
+    pub origin: Origin,
+    /// The column of I, U and D.
+    pub op: Option<String>,
+}
+
+pub enum Origin {
+    Sql(Sql),
+    Files(Files),
+}
+
+pub struct Sql {
+    pub database: Database,
+    pub relation: Relation,
+    pub split_by: Option<String>,
+    pub changed_at: Option<String>,
+    /// How far the watermark stays behind, for commits that come late.
+    pub overlap: Duration,
+}
+
+pub enum Relation {
+    /// A table or a view.
+    Table(String),
+    Query(String),
+}
+
+#[derive(Clone)]
+pub struct Files {
+    /// As the job has it, for messages.
+    pub written: String,
+    /// The deepest folder that has no wildcard. Files are named relative to it.
+    pub base: Location,
+    pub pattern: glob::Pattern,
+    pub layout: Layout,
+    /// In CSV, the unquoted text that stands for null.
+    pub null: String,
+    pub delimiter: Option<u8>,
+    pub decimal: Option<u8>,
+    pub encoding: Option<&'static Encoding>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Layout {
+    Plain,
+    Dms,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SourceTable {
+    database: Option<Spanned<String>>,
+    table: Option<String>,
+    query: Option<String>,
+    query_file: Option<Spanned<String>>,
+    split_by: Option<String>,
+    changed_at: Option<Spanned<String>>,
+    overlap: Option<Spanned<String>>,
+    op: Option<Spanned<String>>,
+    files: Option<Spanned<String>>,
+    layout: Option<Keyword<Layout>>,
+    null: Option<String>,
+    delimiter: Option<Spanned<String>>,
+    decimal: Option<Spanned<String>>,
+    encoding: Option<Spanned<String>>,
+}
+
+impl Source {
+    pub fn layout(&self) -> Layout {
+        if let Origin::Files(files) = &self.origin { files.layout } else { Layout::Plain }
+    }
+
+    pub(super) fn new(
+        file: &TomlFile,
+        config: &Config,
+        written: Spanned<SourceTable>,
+        mode: Mode,
+        schema: &Schema,
+    ) -> Result<Self> {
+        let (span, written) = (written.span(), written.into_inner());
+        let refuse = |why: &str| Err(file.error(span.clone(), why));
+        let SourceTable { table, query, query_file, files, changed_at, overlap, layout, .. } = &written;
+        if [table.is_some(), query.is_some(), query_file.is_some(), files.is_some()]
+            .into_iter()
+            .filter(|&given| given)
+            .count()
+            != 1
+        {
+            return refuse("[source] needs exactly one of `table`, `query`, `query_file` and `files`");
+        }
+        let is_dms = matches!(layout, Some(Keyword(Layout::Dms)));
+        if mode != Mode::Upsert && (written.op.is_some() || changed_at.is_some() || is_dms) {
+            return refuse("`op`, `changed_at` and `layout = \"dms\"` describe changes, and need `mode = \"upsert\"`");
+        }
+        let for_sql = written.database.is_some() || written.split_by.is_some() || changed_at.is_some();
+        let for_files = layout.is_some()
+            || written.null.is_some()
+            || [&written.delimiter, &written.decimal, &written.encoding].iter().any(|key| key.is_some());
+        let op = written.op.as_ref().map(|op| op.get_ref().clone()).or_else(|| is_dms.then(|| "Op".to_owned()));
+        if schema.columns.iter().any(|column| Some(&column.name) == op.as_ref()) {
+            return refuse("the `op` column is not one of the row's: take it out of [columns]");
+        }
+        let origin = match (files, &written.database) {
+            (Some(_), _) if for_sql => return refuse("`database`, `split_by` and `changed_at` do not go with `files`"),
+            (None, _) if for_files => {
+                return refuse("`layout`, `null`, `delimiter`, `decimal` and `encoding` are only for `files`");
+            }
+            _ if overlap.is_some() && changed_at.is_none() => return refuse("`overlap` needs `changed_at`"),
+            (None, None) => return refuse("[source] needs a `database`"),
+            (Some(files), _) => Origin::Files(written.files(file, config, files)?),
+            (None, Some(database)) => Origin::Sql(written.sql(file, config, database)?),
+        };
+        Ok(Self { origin, op })
+    }
+}
+
+impl SourceTable {
+    fn sql(&self, file: &TomlFile, config: &Config, name: &Spanned<String>) -> Result<Sql> {
+        let relation = match (&self.table, &self.query_file) {
+            (Some(table), _) => Relation::Table(table.clone()),
+            (_, Some(path)) => Relation::Query(
+                toml_file::read_text(&file.resolve(path.get_ref())?).map_err(|error| file.error(path.span(), error))?,
+            ),
+            _ => Relation::Query(self.query.clone().unwrap_or_default()),
+        };
+        let overlap = self.overlap.as_ref().map(|text| file.duration(text.get_ref(), text.span())).transpose()?;
+        Ok(Sql {
+            database: config
+                .database(name.get_ref())?
+                .ok_or_else(|| file.error(name.span(), config.lacks(name.get_ref())))?,
+            relation,
+            split_by: self.split_by.clone(),
+            changed_at: self.changed_at.clone().map(Spanned::into_inner),
+            overlap: overlap.unwrap_or(Duration::from_mins(5)),
+        })
+    }
+
+    fn files(&self, file: &TomlFile, config: &Config, written: &Spanned<String>) -> Result<Files> {
+        let layout = self.layout.as_ref().map_or(Layout::Plain, |layout| layout.0);
+        let mut glob = written.get_ref().clone();
+        let is_wild = |text: &str| text.find(['*', '?', '[']);
+        if is_wild(&glob).is_none() && (layout == Layout::Dms || glob.ends_with('/') || file.resolve(&glob)?.is_dir()) {
+            glob = format!("{}/**/*", glob.trim_end_matches('/'));
+        }
+        let (base, pattern) =
+            glob.split_at(glob[..is_wild(&glob).unwrap_or(glob.len())].rfind('/').map_or(0, |slash| slash + 1));
+        let character = |text: &Option<Spanned<String>>, allowed: &dyn Fn(u8) -> bool, what: &str| match text {
+            None => Ok(None),
+            Some(text) => match text.get_ref().as_bytes() {
+                &[byte] if allowed(byte) => Ok(Some(byte)),
+                _ => Err(file.error(text.span(), format!("this must be {what}"))),
+            },
+        };
+        let encoding = |label: &Spanned<String>| {
+            Encoding::for_label(label.get_ref().as_bytes())
+                .ok_or_else(|| file.error(label.span(), "give an encoding such as \"windows-1252\""))
+        };
+        Ok(Files {
+            written: written.get_ref().clone(),
+            base: if base.contains("://") {
+                config.bucket(base)?
+            } else {
+                Location::Folder(file.resolve(&format!("{base}."))?)
+            },
+            pattern: glob::Pattern::new(pattern).map_err(|error| file.error(written.span(), error.msg))?,
+            null: self.null.clone().unwrap_or_else(|| if layout == Layout::Dms { "NULL" } else { "" }.to_owned()),
+            layout,
+            delimiter: character(
+                &self.delimiter,
+                &|byte| !b"\"\r\n".contains(&byte),
+                "one character, such as \";\" or \"\\t\"",
+            )?,
+            decimal: character(&self.decimal, &|byte| b".,".contains(&byte), "\".\" or \",\"")?,
+            encoding: self.encoding.as_ref().map(encoding).transpose()?,
+        })
+    }
+}
+
+impl Layout {
+    /// Whether a file holds the rows from which a change feed starts.
+    pub fn is_full_load(self, file: &str) -> bool {
+        let name = file.rsplit('/').next().unwrap_or(file);
+        self == Self::Dms && (name.starts_with("LOAD") || name.contains("_LOAD"))
+    }
+}

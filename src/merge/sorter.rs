@@ -1,0 +1,118 @@
+//! Sorts entries by key, however many there are: in runs that fit the cache, which are then merged.
+
+use std::cmp::Ordering;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+use std::ops::Range;
+use std::sync::Mutex;
+
+use bytes::{Buf, Bytes};
+
+use super::entry::Entry;
+use super::spill::Spill;
+use crate::error::{Error, Result};
+
+const READ_BYTES: u64 = 32 << 10;
+
+pub struct Sorter {
+    spill: Spill,
+    runs: Mutex<Vec<Run>>,
+}
+
+/// Sorted entries: first those in memory, then those in the spill file.
+#[derive(Clone, Default)]
+struct Run {
+    bytes: Bytes,
+    spilled: Range<u64>,
+    prefix: u128,
+}
+
+impl Sorter {
+    pub fn new(memory: usize) -> Self {
+        Self { spill: Spill::new(memory), runs: Mutex::default() }
+    }
+
+    /// Takes entries in any order.
+    pub fn add(&self, entries: &[u8]) -> Result<()> {
+        let (mut rest, key) = (entries, |entry| Entry::first(entry).map(|entry| entry.key));
+        let mut order: Vec<(u128, &[u8])> =
+            Entry::all(entries).filter_map(|entry| Some((entry.prefix(), rest.split_off(..entry.size())?))).collect();
+        order.sort_unstable_by(|(a_prefix, a), (b_prefix, b)| a_prefix.cmp(b_prefix).then_with(|| key(a).cmp(&key(b))));
+        let mut sorted = Vec::with_capacity(entries.len());
+        order.into_iter().for_each(|(_, entry)| sorted.extend_from_slice(entry));
+        let run = match self.spill.admits(sorted.len()) {
+            true => Run { bytes: sorted.into(), ..Run::default() },
+            false => Run { spilled: self.spill.write(&sorted)?, ..Run::default() },
+        };
+        self.runs.lock().expect("no holder panics").push(run);
+        Ok(())
+    }
+
+    /// Visits each key in order, with all its entries.
+    pub fn groups(&self, mut visit: impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<()> {
+        let mut heap = BinaryHeap::new();
+        for mut run in self.runs.lock().expect("no holder panics").iter().cloned() {
+            heap.extend(run.fill(&self.spill)?.then_some(run));
+        }
+        let mut group = Vec::new();
+        while let Some(mut run) = heap.peek_mut() {
+            let next = run.entry();
+            if let Some(Entry { key, .. }) = Entry::first(&group).filter(|first| first.key != next.key) {
+                visit(key, &group)?;
+                group.clear();
+            }
+            let size = next.size();
+            group.extend_from_slice(&run.bytes[..size]);
+            run.bytes.advance(size);
+            if !run.fill(&self.spill)? {
+                PeekMut::pop(run);
+            }
+        }
+        Entry::first(&group).map_or(Ok(()), |first| visit(first.key, &group))
+    }
+}
+
+impl Run {
+    /// Gets the next entry into memory, if there is one.
+    #[inline]
+    fn fill(&mut self, spill: &Spill) -> Result<bool> {
+        loop {
+            if let Some(entry) = Entry::first(&self.bytes) {
+                self.prefix = entry.prefix();
+                return Ok(true);
+            }
+            if self.spilled.is_empty() {
+                return if self.bytes.is_empty() { Ok(false) } else { Err(Error::bug("a sorted run is cut short")) };
+            }
+            let have = self.bytes.len() as u64;
+            let end = self.spilled.end.min(self.spilled.start + READ_BYTES.max(have));
+            self.bytes = spill.read(self.spilled.start - have..end)?;
+            self.spilled.start = end;
+        }
+    }
+
+    fn entry(&self) -> Entry<'_> {
+        Entry::first(&self.bytes).expect("a run in the heap is filled")
+    }
+}
+
+/// The heap gives its greatest first, so the least key counts as that.
+impl Ord for Run {
+    fn cmp(&self, other: &Self) -> Ordering {
+        other.prefix.cmp(&self.prefix).then_with(|| other.entry().key.cmp(self.entry().key))
+    }
+}
+
+impl PartialOrd for Run {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Run {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Run {}

@@ -1,0 +1,129 @@
+//! Merges changes into the staged rows of the chunks that they touch.
+
+use std::collections::{BTreeSet, HashMap};
+
+use tokio::runtime::Handle;
+use tokio::task::block_in_place;
+
+use super::Run;
+use super::staging::files;
+use crate::error::{Error, Result};
+use crate::interval::{Interval, MAX_CHUNKS};
+use crate::job::Origin as Source;
+use crate::ledger::Ledger;
+use crate::merge::{KeyFilter, Maps, Merge, Origin, Provenance};
+use crate::schema::Type;
+use crate::source::{Reading, Scope};
+use crate::stage::Stager;
+use crate::threads;
+use crate::version::{Feed, Staged, Version};
+
+impl Run<'_> {
+    /// A new version of each touched chunk, and the feed that goes with them.
+    pub(super) async fn stage_upsert(&self, ledger: &mut Ledger) -> Result<(Vec<Staged>, Feed)> {
+        let mut feed = self.feed(ledger).await?;
+        let staged = block_in_place(|| self.merge(ledger, &mut feed))?;
+        self.uploads.flush().await?;
+        Ok((staged, feed))
+    }
+
+    fn merge(&self, ledger: &Ledger, feed: &mut Feed) -> Result<Vec<Staged>> {
+        let merge = self.new_merge();
+        let repaired = match &self.job.source.origin {
+            _ if self.named.is_empty() => self.read_changes(&merge, feed).map(|()| &[][..])?,
+            Source::Sql(_) => self.read_repair(&merge, ledger, feed).map(|()| self.named)?,
+            // Files are gone or applied, so the staged rows are the truth.
+            Source::Files(_) => &[],
+        };
+
+        let (starts, filter) = merge.touched(self.locations(feed)?)?;
+        // What a failed run may have published is put right too.
+        let unverified = ledger.chunks().filter(|(_, chunk)| !chunk.open_tasks.is_empty()).map(|(chunk, _)| chunk);
+        let touched = starts.into_iter().filter_map(|start| self.job.calendar.chunk_at(start));
+        let touched: Vec<Interval> =
+            touched.chain(unverified).chain(self.named.iter().copied()).collect::<BTreeSet<_>>().into_iter().collect();
+        if touched.len() > MAX_CHUNKS {
+            return Err(Error::data(format!(
+                "the changes touch {} chunks, and a run takes {MAX_CHUNKS}",
+                touched.len()
+            ))
+            .note("Check the time column, or use a coarser granularity."));
+        }
+        let unread: Vec<Interval> =
+            touched.iter().copied().filter(|chunk| repaired.binary_search(chunk).is_err()).collect();
+        let current = self.mergeable(ledger, &unread)?;
+
+        self.stage(&touched, threads::count(), |stager| {
+            self.sift(&current, &filter, &merge, stager)?;
+            drop(filter);
+            let mut maps = Maps { locations: self.locations(feed)?, deleted: self.map(&feed.deleted)? };
+            let winners = merge.settle(Some(&mut maps))?;
+            feed.locations = maps.locations.map(|locations| locations.finish()).transpose()?.flatten();
+            feed.deleted = maps.deleted.finish()?;
+            if winners.updates_of_unknown_keys > 0 {
+                self.warn(&format!(
+                    "{} updates were of unknown keys, and were taken as inserts. If a key was changed at the source, \
+                     its old row is still here; only a delete or a reload removes it",
+                    winners.updates_of_unknown_keys
+                ));
+            }
+            threads::on_each(threads::count(), || stager.collect(|sink| winners.feed(sink)))
+        })
+    }
+
+    /// Sends the staged rows that changes may affect to the merge, and all the others straight on.
+    fn sift(
+        &self,
+        current: &HashMap<Interval, Version>,
+        filter: &KeyFilter,
+        merge: &Merge,
+        stager: &Stager,
+    ) -> Result<()> {
+        let files = files(current.values().map(|version| &version.staged));
+        threads::on_each(threads::count(), || {
+            merge.write(|writer| {
+                stager.collect(|sink| {
+                    self.read_back(&files, &mut |stored| {
+                        let may_change = filter.may_change(&stored);
+                        writer.push(&stored.filter(&may_change)?, Origin::Stored, &Provenance::default())?;
+                        sink(stored.filter(&!&may_change)?)
+                    })
+                })
+            })
+        })
+    }
+
+    /// Reads the named chunks from the database and from their staged files, and looks up the keys that differ.
+    fn read_repair(&self, merge: &Merge, ledger: &Ledger, feed: &Feed) -> Result<()> {
+        self.read_into(merge, Reading::open(self.job, Scope::Chunks(self.named))?, Origin::Repair, None)?;
+        let current = self.mergeable(ledger, self.named)?;
+        self.read_back_into(merge, &files(current.values().map(|version| &version.staged)), Origin::Suspect)?;
+
+        let (Some(locations), Some(repaired)) = (self.locations(feed)?, Interval::span(self.named.iter().copied()))
+        else {
+            return Ok(());
+        };
+        let unsettled = merge.unsettled(repaired, locations)?;
+        if unsettled.is_empty() {
+            return Ok(());
+        }
+        let schema = &self.job.schema;
+        let column = self
+            .job
+            .key
+            .iter()
+            .copied()
+            .find(|&column| matches!(schema.columns[column].pinned, Type::Long | Type::String));
+        let scope = column.map_or(Scope::All, |column| Scope::Keys {
+            column,
+            values: unsettled.values(schema.fields_of(column).start),
+        });
+        self.read_into(merge, Reading::open(self.job, scope)?, Origin::Repair, Some(&unsettled))
+    }
+
+    /// The current versions of these chunks, unless reading them as the job's fields would lose a column.
+    pub(super) fn mergeable(&self, ledger: &Ledger, chunks: &[Interval]) -> Result<HashMap<Interval, Version>> {
+        let current = Handle::current().block_on(ledger.current(chunks))?;
+        current.values().try_for_each(|version| version.staged.check_fits(self.job.schema.fields())).map(|()| current)
+    }
+}

@@ -1,0 +1,98 @@
+//! CSV records, with what the `csv` crate does not tell: whether each field was quoted, which sets `""` apart from null.
+
+use std::io::{self, BufRead};
+
+use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
+
+/// A quote that is never closed would otherwise take in the whole file.
+const MAX_RECORD_BYTES: usize = 64 << 20;
+
+pub struct Records<R> {
+    input: R,
+    parser: Reader,
+    bytes: Vec<u8>,
+    /// Where each field ends in `bytes`, and whether it was quoted.
+    fields: Vec<(usize, bool)>,
+    next_line: u64,
+    /// The line on which the record starts.
+    pub line: u64,
+}
+
+impl<R: BufRead> Records<R> {
+    pub fn new(input: R, delimiter: u8) -> Self {
+        let parser = ReaderBuilder::new().delimiter(delimiter).build();
+        Self { input, parser, bytes: vec![0; 1024], fields: Vec::new(), next_line: 1, line: 1 }
+    }
+
+    /// Moves to the next record that is not blank, if there is one.
+    pub fn advance(&mut self) -> io::Result<bool> {
+        while self.read_record()? {
+            if !self.fields().all(|(field, _)| field.trim_ascii().is_empty()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn count(&self) -> usize {
+        self.fields.len()
+    }
+
+    pub fn size(&self) -> usize {
+        self.fields.last().map_or(0, |&(end, _)| end)
+    }
+
+    pub fn field(&self, position: usize) -> (&[u8], bool) {
+        let (start, (end, quoted)) =
+            (position.checked_sub(1).map_or(0, |before| self.fields[before].0), self.fields[position]);
+        (&self.bytes[start..end], quoted)
+    }
+
+    pub fn fields(&self) -> impl Iterator<Item = (&[u8], bool)> {
+        (0..self.count()).map(|position| self.field(position))
+    }
+
+    pub fn texts(&self) -> Vec<String> {
+        self.fields().map(|(field, _)| String::from_utf8_lossy(field).trim().to_owned()).collect()
+    }
+
+    fn read_record(&mut self) -> io::Result<bool> {
+        while let [end @ (b'\r' | b'\n'), ..] = self.input.fill_buf()? {
+            self.next_line += u64::from(*end == b'\n');
+            self.input.consume(1);
+        }
+        self.fields.clear();
+        self.line = self.next_line;
+        let (mut length, mut quoted, mut quotes) = (0, None, 0);
+        loop {
+            let input = self.input.fill_buf()?;
+            let is_quoted = *quoted.get_or_insert(input.first() == Some(&b'"'));
+            let lines_before = self.parser.line();
+            let (result, read, written) = self.parser.read_field(input, &mut self.bytes[length..]);
+            if is_quoted {
+                quotes += input[..read].iter().filter(|&&byte| byte == b'"').count();
+            }
+            self.next_line += self.parser.line() - lines_before;
+            self.input.consume(read);
+            length += written;
+            match result {
+                ReadFieldResult::InputEmpty => {}
+                ReadFieldResult::OutputFull if length < MAX_RECORD_BYTES => self.bytes.resize(2 * length, 0),
+                ReadFieldResult::OutputFull => {
+                    return Err(io::Error::other("the row is over 64 MiB; is a quote left open?"));
+                }
+                ReadFieldResult::Field { .. } if quotes % 2 == 1 => {
+                    return Err(io::Error::other("a quote is never closed"));
+                }
+                ReadFieldResult::Field { record_end } => {
+                    self.fields.push((length, is_quoted));
+                    (quoted, quotes) = (None, 0);
+                    if record_end {
+                        return Ok(true);
+                    }
+                }
+                ReadFieldResult::End => return Ok(false),
+            }
+        }
+    }
+}
