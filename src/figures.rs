@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use polars_arrow::array::{Array, PrimitiveArray};
+use polars_arrow::array::PrimitiveArray;
 use polars_arrow::types::NativeType;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
@@ -28,14 +28,11 @@ impl Figures {
         for column in part.columns.iter().filter(|column| column.field.loaded) {
             let (mut nulls, mut sum) = (0, 0);
             for rows in part.ranges(Part::CACHED_ROWS) {
-                nulls += match column.unpack(rows) {
-                    Values::Long(array) => {
-                        sum = array.values_iter().fold(sum, |sum, value| value.wrapping_add(sum));
-                        array.null_count()
-                    }
-                    Values::Double(array) => array.null_count(),
-                    Values::String { ids, .. } => ids.iter().filter(|&&id| id == NULL_ID).count(),
-                };
+                let values = column.unpack(rows);
+                nulls += values.null_count();
+                if let Values::Long(array) = values {
+                    sum = array.values_iter().fold(sum, |sum, value| value.wrapping_add(sum));
+                }
             }
             figures.non_null.insert(column.field.name.clone(), (part.rows() - nulls) as u64);
             figures.sums.extend((column.field.kind == Kind::Long).then(|| (column.field.name.clone(), sum)));

@@ -46,6 +46,8 @@ pub struct Files {
     pub base: Location,
     pub pattern: glob::Pattern,
     pub layout: Layout,
+    /// Whether the job names its op column, so that a change file without it is wrong rather than all inserts.
+    pub needs_op: bool,
     /// In CSV, the unquoted text that stands for null.
     pub null: String,
     pub delimiter: Option<u8>,
@@ -179,6 +181,7 @@ impl SourceTable {
             pattern: glob::Pattern::new(pattern).map_err(|error| file.error(written.span(), error.msg))?,
             null: self.null.clone().unwrap_or_else(|| if layout == Layout::Dms { "NULL" } else { "" }.to_owned()),
             layout,
+            needs_op: self.op.is_some(),
             delimiter: character(
                 &self.delimiter,
                 &|byte| !b"\"\r\n".contains(&byte),

@@ -113,9 +113,7 @@ pub fn rank(candidates: &mut [Candidate]) {
     if candidates.len() == 1 {
         return;
     }
-    // A database's result has no order, so there a blind delete follows the rest.
-    let is_last = |mark: Mark| mark.is_blind && mark.file == 0;
-    candidates.sort_by_key(|&Candidate { mark, file_order, .. }| (file_order, mark.origin, is_last(mark), mark.tie));
+    candidates.sort_by_key(|&Candidate { mark, file_order, .. }| (file_order, mark.origin, mark.tie));
     let mut greatest = None;
     for candidate in candidates.iter_mut() {
         greatest = greatest.max(candidate.version);

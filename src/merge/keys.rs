@@ -59,9 +59,14 @@ impl Merge<'_> {
         self.groups(&self.sorters[0], |key, candidates| {
             let origins = candidates.fold(0, |origins, candidate| origins | 1 << candidate.mark.origin as u8);
             let has = |origin: Origin| origins & 1 << origin as u8 != 0;
-            if !has(Origin::Repair)
-                || (!has(Origin::Suspect) && location(&mut locations, key)?.is_some_and(|chunk| !repaired.holds(chunk)))
-            {
+            // In a log of changes, a key that we do not hold may have a delete with no time.
+            let mut is_elsewhere = || {
+                Ok::<_, Error>(
+                    self.job.source.op.is_some()
+                        || location(&mut locations, key)?.is_some_and(|chunk| !repaired.holds(chunk)),
+                )
+            };
+            if !has(Origin::Repair) || (!has(Origin::Suspect) && is_elsewhere()?) {
                 keys.insert(key.to_vec());
             }
             Ok(())
@@ -87,7 +92,7 @@ impl Merge<'_> {
         })
     }
 
-    fn describe(&self, key: &[u8]) -> String {
+    pub(super) fn describe(&self, key: &[u8]) -> String {
         let fields = self.job.schema.fields();
         let cell = |(field, cell): (usize, Cell)| match cell {
             Cell::Null => format!("{} = null", fields[field].name),

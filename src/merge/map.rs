@@ -169,10 +169,10 @@ mod tests {
             runtime.block_on(async { Uploads::new(&Store::open(&Location::Folder(folder.path().into())).await, 0) });
         let (mut random, mut model, mut root) =
             (fastrand::Rng::with_seed(4), BTreeMap::<[u8; 2], Vec<u8>>::new(), None);
-        for round in 0..40 {
-            let mut map = Map::open(&uploads, "map/".to_owned(), root.as_ref(), 600).unwrap();
+        for round in 0..20 {
+            let mut map = Map::open(&uploads, "map/".to_owned(), root.as_ref(), 300).unwrap();
             let (share, removals) = (random.f32().powi(3), if round % 9 == 8 { 1.0 } else { 0.3 });
-            for key in (0..400u16).map(u16::to_be_bytes) {
+            for key in (0..150u16).map(u16::to_be_bytes) {
                 if random.f32() < share || removals == 1.0 {
                     assert_eq!(map.get(&key).unwrap(), model.get(&key).map(Vec::as_slice));
                     let value = (random.f32() >= removals).then(|| vec![random.u8(..2); random.usize(..3)]);

@@ -8,7 +8,7 @@ use polars_arrow::bitmap::{Bitmap, MutableBitmap};
 use super::candidate::{Candidate, Mark, Origin, rank};
 use super::sorter::Sorter;
 use super::{Map, Merge, Piece};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::Sink;
 use crate::schema::Op;
 use crate::threads::{self, Queue};
@@ -86,6 +86,16 @@ impl<'a> Merge<'a> {
             let mut candidates: Vec<Candidate> = candidates.collect();
             let held = candidates.iter().find(|candidate| !candidate.is_incoming()).copied();
             let changes = candidates.iter().filter(|candidate| candidate.is_incoming()).count();
+            let is_unordered = |one: &Candidate| one.is_incoming() && one.mark.is_blind && one.mark.file == 0;
+            if candidates.iter().any(is_unordered)
+                && candidates.iter().any(|one| one.is_incoming() && one.mark.op != Op::Delete)
+            {
+                return Err(Error::data(format!(
+                    "the key {} has a row and a delete with a null `latest_by`, in no known order",
+                    self.describe(key)
+                ))
+                .note("Give deletes a `latest_by` value too."));
+            }
             let is_affected = changes > 0 || held.is_some_and(|held| held.mark.origin == Origin::Suspect);
             let mut maps = maps.as_deref_mut().filter(|_| is_affected);
             tombstone.clear();

@@ -7,7 +7,7 @@ mod ints;
 
 use std::ops::Range;
 
-use polars_arrow::array::{PrimitiveArray, Utf8ViewArray};
+use polars_arrow::array::{Array, PrimitiveArray, Utf8ViewArray};
 use polars_arrow::bitmap::Bitmap;
 
 pub use ints::Ints;
@@ -64,6 +64,16 @@ impl Part {
 pub fn even_ranges(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
     let each = rows.len().div_ceil(rows.len().div_ceil(most).max(1)).max(1);
     rows.clone().step_by(each).map(move |start| start..rows.end.min(start + each))
+}
+
+impl Values<'_> {
+    pub fn null_count(&self) -> usize {
+        match self {
+            Self::Long(array) => array.null_count(),
+            Self::Double(array) => array.null_count(),
+            Self::String { ids, .. } => ids.iter().filter(|&&id| id == NULL_ID).count(),
+        }
+    }
 }
 
 impl Packed {

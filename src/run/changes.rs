@@ -54,19 +54,15 @@ impl Run<'_> {
         const NEW_BASELINE: &str =
             "Changes cannot bridge that. Load the folder into a new datasource, and switch to it.";
         let listed = list_files(files)?;
-        if listed.is_empty() && files.layout == Layout::Dms && feed.files.is_some() {
-            return Err(Error::data(format!(
-                "`{}` has lost all its files, as it does when the table is truncated",
-                files.written
-            ))
-            .note(NEW_BASELINE));
-        }
         if listed.is_empty() {
             self.warn(&format!("no file matches `{}`", files.written));
         }
         let (mut applied, mut noticed) = (self.map(&feed.files)?, Noticed::default());
+        let mut has_applied = false;
         for file in listed {
-            match applied.get(file.object.key.as_bytes())?.and_then(|entry| entry.split_first_chunk()) {
+            let entry = applied.get(file.object.key.as_bytes())?;
+            has_applied |= entry.is_some();
+            match entry.and_then(|entry| entry.split_first_chunk()) {
                 Some((_, stamp)) if stamp == file.object.stamp.as_bytes() => continue,
                 // It was only copied or touched.
                 Some((hash, _)) if u128::from_le_bytes(*hash) == file.content_hash()? => {}
@@ -78,6 +74,12 @@ impl Run<'_> {
                 _ => noticed.unapplied.push(file.clone()),
             }
             noticed.all.push(file);
+        }
+        // Old files may expire one by one, but DMS removes them all at once.
+        if files.layout == Layout::Dms && feed.files.is_some() && !has_applied {
+            let emptied =
+                format!("`{}` has lost every applied file, as it does when the table is truncated", files.written);
+            return Err(Error::data(emptied).note(NEW_BASELINE));
         }
         Ok(noticed)
     }

@@ -52,7 +52,17 @@ impl Run<'_> {
                 Some(current) if served.contains(&chunk) => Ending::Stored(Version { number, staged, ..current }),
                 None if staged.rows() == 0 && !before.has_rows(chunk) => Ending::Empty,
                 current => {
-                    self.guard_shrink(&staged, current.as_ref(), &before)?;
+                    // An upsert's deletes and moves are meant, and it names chunks only to repair them.
+                    if self.named.binary_search(&chunk).is_ok() {
+                        self.guard_shrink(&staged, current.as_ref(), &before)?;
+                    } else if is_settled(chunk)
+                        && current.as_ref().is_some_and(|current| before.is_overwritten(current))
+                    {
+                        return Err(Error::data(format!(
+                            "something else has loaded rows into {chunk}, which this upsert would erase"
+                        ))
+                        .note(format!("To give them up, run `ingest --interval {chunk}` first.")));
+                    }
                     if staged.rows() > 0 || before.has_rows(chunk) {
                         let previous = current.filter(|current| is_settled(chunk) && before.descends_from(current));
                         changes.push(Change { staged, number, previous });
@@ -69,8 +79,7 @@ impl Run<'_> {
     /// A lagging replica or a broken query looks just like rows that were deleted.
     fn guard_shrink(&self, staged: &Staged, current: Option<&Version>, before: &Survey) -> Result<()> {
         let (chunk, rows) = (staged.chunk, staged.rows());
-        // An upsert's deletes and moves are meant, and it names chunks only to repair them.
-        if self.options.allow_shrink || self.named.binary_search(&chunk).is_err() {
+        if self.options.allow_shrink {
             return Ok(());
         }
         let had = current.map(|current| current.staged.rows()).max(before.rows(chunk)).ok_or_else(|| {

@@ -10,12 +10,12 @@ mod indexed;
 mod numbers;
 mod strings;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::error::Result;
 use crate::interval::Interval;
 use crate::part::{Part, Values};
-use crate::schema::TIME_FIELD;
+use crate::schema::{Kind, TIME_FIELD};
 use archive::Archive;
 
 pub struct Segment {
@@ -34,7 +34,11 @@ pub fn write(part: Part, chunk: Interval, piece_bytes: usize) -> Result<Segment>
     for column in part.columns.into_iter().filter(|column| column.field.loaded) {
         let field = column.field.clone();
         file.clear();
-        match column.unpack(rows.clone()) {
+        let values = column.unpack(rows.clone());
+        let is_all_null = values.null_count() == rows.len();
+        match values {
+            // Druid's own form for these, which its older filters treat differently from a column full of nulls.
+            _ if is_all_null => put_descriptor(&mut file, field.kind, json!({"type": "null", "numRows": rows.len()})),
             Values::Long(array) => numbers::write_longs(&mut file, &array),
             Values::Double(array) => numbers::write_doubles(&mut file, &array),
             Values::String { dictionary, ids } => strings::write(&mut file, dictionary, ids, field.indexed),
@@ -42,7 +46,7 @@ pub fn write(part: Part, chunk: Interval, piece_bytes: usize) -> Result<Segment>
         drop(column);
         archive.add_inner(&field.name, &file)?;
         if field.name != TIME_FIELD {
-            dimensions.push(field.name);
+            dimensions.push((field.name, is_all_null));
         }
     }
     archive.add_inner("index.drd", &index(&dimensions, chunk))?;
@@ -57,24 +61,43 @@ pub fn write(part: Part, chunk: Interval, piece_bytes: usize) -> Result<Segment>
     archive.finish()
 }
 
-fn index(dimensions: &[String], chunk: Interval) -> Vec<u8> {
+/// Each dimension comes with whether it is all null.
+fn index(dimensions: &[(String, bool)], chunk: Interval) -> Vec<u8> {
+    // Each list is of all the columns, then of those that are dimensions. Without rollup, these are the same.
+    let put_twice = |out: &mut Vec<u8>, names: Vec<Option<&String>>| {
+        for _ in 0..2 {
+            let mut list = indexed::List::new(out, names.len(), false);
+            for name in &names {
+                match name {
+                    Some(name) => list.push(|out| out.extend(name.as_bytes())),
+                    None => list.push_null(),
+                }
+            }
+        }
+    };
     let mut out = Vec::new();
-    // All the columns, then those that are dimensions. Without rollup, these are the same.
-    for _ in 0..2 {
-        let mut list = indexed::List::new(&mut out, dimensions.len(), false);
-        dimensions.iter().for_each(|name| list.push(|out| out.extend(name.as_bytes())));
-    }
+    put_twice(
+        &mut out,
+        dimensions.iter().filter(|(_, is_all_null)| !is_all_null).map(|(name, _)| Some(name)).collect(),
+    );
     out.extend(chunk.start.to_be_bytes());
     out.extend(chunk.end.to_be_bytes());
     put_sized(&mut out, |out| out.extend(br#"{"type":"roaring"}"#));
+    // The all-null columns in their places. Druid fills the gaps from the first lists.
+    put_twice(&mut out, dimensions.iter().map(|(name, is_all_null)| is_all_null.then_some(name)).collect());
     out
 }
 
 /// The JSON that opens a column and says how to read the rest.
-fn put_descriptor(out: &mut Vec<u8>, value_type: &str, part_type: &str) {
-    let part = json!({"type": part_type, "byteOrder": "LITTLE_ENDIAN", "bitmapSerdeFactory": {"type": "roaring"}});
-    let descriptor = json!({"valueType": value_type, "hasMultipleValues": false, "parts": [part]});
+fn put_descriptor(out: &mut Vec<u8>, kind: Kind, mut part: Value) {
+    part["bitmapSerdeFactory"] = json!({"type": "roaring"});
+    let descriptor =
+        json!({"valueType": format!("{kind:?}").to_uppercase(), "hasMultipleValues": false, "parts": [part]});
     put_sized(out, |out| out.extend(descriptor.to_string().as_bytes()));
+}
+
+fn little_endian(part_type: &str) -> Value {
+    json!({"type": part_type, "byteOrder": "LITTLE_ENDIAN"})
 }
 
 /// A count or an offset. One that overflows makes the data file too large, which [`Archive`] refuses.

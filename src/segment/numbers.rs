@@ -5,7 +5,8 @@ use polars_arrow::array::{Array, PrimitiveArray};
 use polars_arrow::types::NativeType;
 
 use super::blocks::{Blocks, MAX_BLOCK_BYTES};
-use super::{bitmap, int, put_descriptor, put_sized};
+use super::{bitmap, int, little_endian, put_descriptor, put_sized};
+use crate::schema::Kind;
 
 /// The widths, in bits, that Druid can unpack.
 const WIDTHS: [u32; 12] = [1, 2, 4, 8, 12, 16, 20, 24, 32, 40, 48, 56];
@@ -14,13 +15,13 @@ const MAX_TABLE_ENTRIES: usize = 256;
 const PADDING: usize = 4;
 
 pub fn write_doubles(out: &mut Vec<u8>, array: &PrimitiveArray<f64>) {
-    put_descriptor(out, "DOUBLE", "doubleV2");
+    put_descriptor(out, Kind::Double, little_endian("doubleV2"));
     put_sized(out, |out| write_plain(out, array.values()));
     write_nulls(out, array);
 }
 
 pub fn write_longs(out: &mut Vec<u8>, array: &PrimitiveArray<i64>) {
-    put_descriptor(out, "LONG", "longV2");
+    put_descriptor(out, Kind::Long, little_endian("longV2"));
     put_sized(out, |out| write_narrowest(out, array.values()));
     write_nulls(out, array);
 }

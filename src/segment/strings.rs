@@ -4,8 +4,9 @@ use polars_arrow::array::Utf8ViewArray;
 
 use super::blocks::{Blocks, MAX_BLOCK_BYTES};
 use super::indexed::List;
-use super::{bitmap, int, put_descriptor};
+use super::{bitmap, int, little_endian, put_descriptor};
 use crate::part::NULL_ID;
+use crate::schema::Kind;
 
 const NO_BITMAP_INDEX: usize = 4;
 
@@ -18,7 +19,7 @@ pub fn write(out: &mut Vec<u8>, dictionary: &Utf8ViewArray, mut ids: Vec<u32>, i
     order.iter().zip(0..).for_each(|(&id, rank)| ranks[id as usize] = rank);
     ids.iter_mut().for_each(|id| *id = ranks[*id as usize]);
 
-    put_descriptor(out, "STRING", "stringDictionary");
+    put_descriptor(out, Kind::String, little_endian("stringDictionary"));
     out.push(2);
     out.extend(int(if indexed { 0 } else { NO_BITMAP_INDEX }));
     let mut list = List::new(out, order.len(), true);

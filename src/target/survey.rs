@@ -62,6 +62,14 @@ impl Survey {
         self.rows(chunk) == Some(version.staged.rows()) && self.with_rows(chunk).all(is_ours)
     }
 
+    /// Whether something else has loaded rows into the chunk since this version.
+    pub fn is_overwritten(&self, version: &Version) -> bool {
+        let chunk = version.staged.chunk;
+        let is_newer =
+            |segment: &Segment| !segment.is_compacted() && Some(&segment.version) > version.druid_version.as_ref();
+        self.with_rows(chunk).any(is_newer) || self.rows(chunk) > Some(version.staged.rows())
+    }
+
     fn with_rows(&self, chunk: Interval) -> impl Iterator<Item = &Segment> {
         self.timeline.visible(chunk).into_iter().filter(|segment| !segment.is_tombstone())
     }

@@ -10,7 +10,7 @@ mod stored;
 mod time;
 
 pub use builder::PartBuilder;
-pub use pin::{Pinner, Tally, Window};
+pub use pin::{LONGEST_DAY, Pinner, Tally, Window};
 pub use scalar::Scalar;
 pub use stored::{Cell, Stored, StoredColumn};
 pub use time::instant_of;

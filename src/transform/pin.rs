@@ -11,6 +11,7 @@ use crate::error::{Error, Result, excerpt};
 use crate::interval::Interval;
 use crate::schema::{Column, OnInvalid, Op, Schema, Type};
 
+pub const LONGEST_DAY: i64 = 25 * 3_600_000;
 const NOT_AN_OP: Invalid = "it must be I, U or D";
 
 /// The time that a read is for, and what a row outside it means.
@@ -121,7 +122,14 @@ impl<'a> Pinner<'a> {
         };
         match (pinned, self.window) {
             (Ok((_, millis)), Window::Filter(window) | Window::Promised(window)) if window.holds(millis) => {}
-            (Ok((_, millis)), Window::Since(since)) if millis < since => return false,
+            // A change that is stamped with only its day may have come at any time of that day.
+            (Ok((_, millis)), Window::Since(since))
+                if millis < since
+                    && (millis + LONGEST_DAY < since
+                        || time::date_of(value, column.format.as_ref(), zone).is_err()) =>
+            {
+                return false;
+            }
             (Ok(_), Window::All | Window::Since(_)) => {}
             // It may be a delete, which is known once the row is whole.
             (Err(_), Window::All) if *value == Scalar::Null => {}
@@ -231,7 +239,7 @@ impl<'a> Pinner<'a> {
             Some((row, message)) => {
                 let (cause, remedy) = message.split_once('\n').unwrap_or((&message, "Fix the value in the source"));
                 let place = self.place.replacen('#', &numbers[row].to_string(), 1);
-                Err(Error::data(format!("{cause}\nThis is {place}: {}\n{remedy}.", show(&frame, row))))
+                Err(Error::data(format!("{cause}\nThis is {place}: {}\n{remedy}.", show(&frame, row, self.schema))))
             }
         }
     }
@@ -291,8 +299,9 @@ fn complaint(column: &Column, value: &Scalar, why: Invalid) -> String {
 }
 
 /// Enough of a row to find it in the source.
-fn show(frame: &DataFrame, row: usize) -> String {
-    let cells = frame.columns().iter().filter_map(|column| {
+fn show(frame: &DataFrame, row: usize, schema: &Schema) -> String {
+    let ops = schema.columns.iter().filter(|column| column.pinned == Type::Op).count();
+    let cells = frame.columns()[..frame.width() - ops].iter().filter_map(|column| {
         let shown = match column.get(row).ok()? {
             polars::AnyValue::Null => return None,
             polars::AnyValue::Datetime(micros, ..) | polars::AnyValue::DatetimeOwned(micros, ..) => {

@@ -109,6 +109,8 @@ fn a_bad_file_applies_nothing_and_a_new_baseline_is_refused() {
     scene.upsert().fails(3, &["LOAD00000001.csv was rewritten", "new datasource"]);
     std::fs::remove_dir_all(scene.path("in")).unwrap();
     scene.upsert().fails(3, &["truncated"]);
+    scene.write("in/3.csv", at("I,9,@10,1,1"));
+    scene.upsert().fails(3, &["truncated"]);
 }
 
 #[test]
@@ -230,10 +232,17 @@ fn rows_of_another_loader_must_be_adopted_first() {
     scene.upsert().ends(&["loaded", "cleared"]);
     assert_eq!(scene.served_prices(), "rice=null tea=500 milk=100");
 
+    druid::load_foreign(&scene.name, "hour", &at("@09:30Z,foreign,1"));
+    scene.write("in/c.csv", at("at,sku,price\n@09:40,salt,2"));
+    scene.upsert().fails(3, &["something else has loaded rows", "ingest --interval"]);
+    scene.ingest("2026-03-01T09", &[]).ends(&["loaded"]);
+    scene.upsert().ends(&["loaded"]);
+    assert_eq!(scene.served_prices(), "rice=null salt=200 tea=500 milk=100");
+
     scene.job = job.replace("key = 'sku'", "key = ['sku', 'at']");
     scene.upsert().fails(2, &["was built with key [sku string]", "new datasource"]);
     scene.job = job.replace("(8,2)", "(8,3)");
-    scene.write("in/c.csv", at("at,sku,price\n@10:30,milk,2"));
+    scene.write("in/d.csv", at("at,sku,price\n@10:30,milk,2"));
     scene.upsert().fails(2, &["`price_e2`", "would lose it"]);
 }
 
@@ -265,4 +274,31 @@ fn files_on_s3_are_read_once_and_requests_do_not_grow_with_history() {
     )
     .on_s3(&url(18333));
     nothing.ingest(HOUR, &[]).fails(2, &["no file matches `s3://stage/nowhere/*.csv`"]);
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_log_of_changes_stamped_by_day_loses_and_revives_nothing() {
+    for database in ["pg", "lite"] {
+        let scene = upsert(
+            "direct",
+            &format!("database = '{database}'\ntable = '{{name}}'\nop = 'op'\nchanged_at = 'day'\noverlap = '0s'"),
+        );
+        let sql = |text: &str| match at(text)
+            .replace("NAME", &scene.name)
+            .replace("TODAY", &format!("'{}'", chrono::Utc::now().date_naive()))
+        {
+            text if database == "pg" => drop(postgres(&text)),
+            text => scene.sqlite(&text),
+        };
+        sql("CREATE TABLE NAME (op text, id int, at timestamp, price int, v int, day date);
+             INSERT INTO NAME VALUES ('I', 1, '@10:00', 1, 1, TODAY), ('D', 1, NULL, NULL, 2, TODAY), ('I', 2, '@10:00', 2, 1, TODAY)");
+        scene.upsert().ends(&["loaded"]);
+        scene.ingest(HOUR, &[]).ends(&["unchanged"]);
+        sql("INSERT INTO NAME VALUES ('I', 3, '@10:00', 3, 1, TODAY)");
+        scene.upsert().ends(&["loaded"]);
+        assert_eq!(scene.served(&FIELDS), ["10h 2 2", "10h 3 3"]);
+        sql("INSERT INTO NAME VALUES ('D', 3, NULL, NULL, NULL, TODAY)");
+        scene.upsert().fails(3, &["id = 3", "in no known order"]);
+    }
 }

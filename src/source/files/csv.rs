@@ -23,11 +23,16 @@ pub fn read(head: &[u8], input: impl BufRead, rows: &mut Rows) -> Result<()> {
         None => Decimal::Unknown,
     };
 
-    let mut records = Records::new(input, delimiter);
+    let mut records = Records::new(input, delimiter, header.as_ref().is_some_and(|header| header.is_spaced));
     let advance =
         |records: &mut Records<_>, rows: &Rows| records.advance().map_err(|error| rows.fault(records.line, error));
     let mut has_row = advance(&mut records, rows)?;
-    while has_row && header.as_ref().is_some_and(|header| records.line < header.line) {
+    while has_row && let Some(header) = header.as_ref().filter(|header| records.line < header.line) {
+        // A title has few cells. Anything fuller may be data, which must not be skipped.
+        if records.texts().iter().filter(|text| !text.is_empty()).count() > (header.known / 2).max(1) {
+            let why = format!("it looks like data, but the header is on line {}: put the header first", header.line);
+            return Err(rows.fault(records.line, why));
+        }
         has_row = advance(&mut records, rows)?;
     }
     if !has_row {
@@ -61,7 +66,7 @@ pub fn read(head: &[u8], input: impl BufRead, rows: &mut Rows) -> Result<()> {
         let is_delete =
             || op.and_then(|op| positions[op]).is_some_and(|at| Op::parse(&records.texts()[at]) == Some(Op::Delete));
         if !is_checked && !is_delete() {
-            rows.require(|column| positions[column].is_some(), &names, false)?;
+            rows.require(|column| positions[column].is_some() || columns[column].pinned == Type::Op, &names, false)?;
             is_checked = true;
         }
         rows.pinner.number_next(records.line);

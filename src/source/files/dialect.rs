@@ -10,6 +10,7 @@ const MAX_HEADER_LINE: u64 = 100;
 
 pub struct Header {
     pub delimiter: u8,
+    pub is_spaced: bool,
     pub line: u64,
     /// How many of the job's columns it names.
     pub known: usize,
@@ -20,12 +21,13 @@ pub fn find_header(head: &[u8], delimiter: Option<u8>, columns: &[Column]) -> Op
     let wanted: Vec<String> = columns.iter().map(|column| plain_name(&column.name)).collect();
     let mut best: Option<Header> = None;
     for delimiter in delimiter.map_or(b",;\t|".to_vec(), |given| vec![given]) {
-        let mut records = Records::new(head, delimiter);
+        let mut records = Records::new(head, delimiter, false);
         while records.advance().unwrap_or(false) && records.line <= MAX_HEADER_LINE {
-            let names: Vec<String> = records.texts().iter().map(|name| plain_name(name)).collect();
+            let names: Vec<String> = records.texts().iter().map(|name| plain_name(name.trim_matches('"'))).collect();
             let known = wanted.iter().filter(|name| names.contains(name)).count();
             if known > best.as_ref().map_or(0, |best| best.known) {
-                best = Some(Header { delimiter, line: records.line, known });
+                let is_spaced = records.fields().skip(1).all(|(name, quoted)| !quoted && name.starts_with(b" "));
+                best = Some(Header { delimiter, is_spaced, line: records.line, known });
             }
         }
     }
@@ -71,7 +73,7 @@ fn read(number: &str, point: char, group: char) -> Option<String> {
     let groups: Vec<&str> = whole.split([group, ' ', '\u{a0}', '\u{202f}', '\'', '\u{2019}']).collect();
     let is_grouped_well = (1..=3).contains(&groups[0].len())
         && !groups[0].starts_with('0')
-        && groups[1..].iter().all(|three| three.len() == 3);
+        && groups[1..].iter().all(|three| three.len() == 3 && three.bytes().all(|byte| byte.is_ascii_digit()));
     if (groups.len() > 1 && !is_grouped_well) || fraction.is_some_and(|fraction| fraction.contains([point, group])) {
         return None;
     }
@@ -97,6 +99,7 @@ mod tests {
             ("1,234", Decimal::Given(b'.'), Some("1234")),
             ("1.234", Decimal::Unknown, None),
             ("1,234", Decimal::LikelyPoint, None),
+            ("1.2e3", Decimal::Given(b','), None),
             ("4.5", Decimal::Given(b','), None),
         ] {
             let mut buffer = String::new();

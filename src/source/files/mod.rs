@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::{Batch, Request, Scope, Sink};
 use crate::error::{Error, Result, excerpt, nearest};
-use crate::job::{Files, Job, Layout};
+use crate::job::{Files, Job};
 use crate::schema::{Column, Schema, Type};
 use crate::store::{Object, Store};
 use crate::transform::{Pinner, Tally, Window};
@@ -256,7 +256,7 @@ impl<'p> Rows<'_, 'p> {
     /// Fails if the file lacks a column that it needs. One that only deletes needs only the key.
     fn require(&self, has: impl Fn(usize) -> bool, names: &[&str], only_deletes: bool) -> Result<()> {
         let is_needed = |(position, column): &(usize, &Column)| match column.pinned {
-            Type::Op => self.options().layout != Layout::Dms,
+            Type::Op => self.options().needs_op && !self.is_full_load(),
             _ => !column.keep && (!only_deletes || self.queue.key.contains(position)),
         };
         match self.columns().iter().enumerate().filter(is_needed).find(|&(position, _)| !has(position)) {

@@ -14,14 +14,16 @@ pub struct Records<R> {
     /// Where each field ends in `bytes`, and whether it was quoted.
     fields: Vec<(usize, bool)>,
     next_line: u64,
+    /// Whether a space follows each separator, and is no part of the field.
+    is_spaced: bool,
     /// The line on which the record starts.
     pub line: u64,
 }
 
 impl<R: BufRead> Records<R> {
-    pub fn new(input: R, delimiter: u8) -> Self {
+    pub fn new(input: R, delimiter: u8, is_spaced: bool) -> Self {
         let parser = ReaderBuilder::new().delimiter(delimiter).build();
-        Self { input, parser, bytes: vec![0; 1024], fields: Vec::new(), next_line: 1, line: 1 }
+        Self { input, parser, bytes: vec![0; 1024], fields: Vec::new(), next_line: 1, is_spaced, line: 1 }
     }
 
     /// Moves to the next record that is not blank, if there is one.
@@ -89,6 +91,9 @@ impl<R: BufRead> Records<R> {
                     (quoted, quotes) = (None, 0);
                     if record_end {
                         return Ok(true);
+                    }
+                    if self.is_spaced && self.input.fill_buf()?.starts_with(b" ") {
+                        self.input.consume(1);
                     }
                 }
                 ReadFieldResult::End => return Ok(false),

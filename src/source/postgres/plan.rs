@@ -12,7 +12,7 @@ use crate::job::{Relation, Sql};
 use crate::schema::{Schema, TimeFormat, Type};
 use crate::source::sql;
 use crate::source::{Request, Scope, Statement};
-use crate::transform::{Cell, Window};
+use crate::transform::{Cell, LONGEST_DAY, Window};
 
 /// A table under 8 MiB is read before another connection could help.
 const LEAST_PAGES_TO_SPLIT: i64 = 1024;
@@ -63,7 +63,9 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
         .into_iter()
         .collect(),
         (Some(filter), Window::Filter(interval), _) => filter.slices(interval, slices),
-        (Some(filter), Window::Since(since), _) if since > Interval::ALL.start => vec![filter.since(since)],
+        (Some(filter), Window::Since(since), _) if since > Interval::ALL.start => {
+            vec![filter.since(if matches!(wires[0], Wire::Date) { since - LONGEST_DAY } else { since })]
+        }
         _ => Vec::new(),
     };
     let is_narrowed = !conditions(1).is_empty();
