@@ -40,9 +40,15 @@ impl Grid {
 impl Druid {
     /// Whether null and the empty string are one value, as they were by default up to Druid 27.
     pub async fn merges_null_and_empty(&self) -> Result<bool> {
-        let query = json!({"query": "SELECT '' IS NULL", "resultFormat": "array"});
-        let rows: Value = self.call(Service::Broker, "/druid/v2/sql", Some(&query)).await?.json()?;
-        rows[0][0].as_bool().ok_or_else(|| Error::unavailable(format!("the Broker answered a test query with {rows}")))
+        // SQL's `'' IS NULL` is false in both modes, because the planner answers it.
+        let query = json!({
+            "queryType": "scan",
+            "dataSource": {"type": "inline", "columnNames": ["text"], "columnTypes": ["STRING"], "rows": [[""]]},
+            "intervals": [Interval::ALL],
+            "filter": {"type": "selector", "dimension": "text", "value": null},
+        });
+        let matches: Vec<Value> = self.call(Service::Broker, "/druid/v2", Some(&query)).await?.json()?;
+        Ok(!matches.is_empty())
     }
 
     /// The ids of the segments that the Broker answers from.

@@ -35,9 +35,9 @@ pub fn write(part: Part, chunk: Interval, piece_bytes: usize) -> Result<Segment>
         let field = column.field.clone();
         file.clear();
         let values = column.unpack(rows.clone());
-        let is_all_null = values.null_count() == rows.len();
+        let is_all_null = field.kind == Kind::String && values.null_count() == rows.len();
         match values {
-            // Druid's own form for these, which its older filters treat differently from a column full of nulls.
+            // Druid uses this form for strings alone, and its older filters answer differently on the other.
             _ if is_all_null => put_descriptor(&mut file, field.kind, json!({"type": "null", "numRows": rows.len()})),
             Values::Long(array) => numbers::write_longs(&mut file, &array),
             Values::Double(array) => numbers::write_doubles(&mut file, &array),
@@ -61,7 +61,7 @@ pub fn write(part: Part, chunk: Interval, piece_bytes: usize) -> Result<Segment>
     archive.finish()
 }
 
-/// Each dimension comes with whether it is all null.
+/// Each dimension comes with whether it has the form of an all-null column.
 fn index(dimensions: &[(String, bool)], chunk: Interval) -> Vec<u8> {
     // Each list is of all the columns, then of those that are dimensions. Without rollup, these are the same.
     let put_twice = |out: &mut Vec<u8>, names: Vec<Option<&String>>| {
