@@ -1,4 +1,4 @@
-//! Some rows of one chunk, sorted by time and in stored form: what one staged file and one segment hold.
+//! Some rows of one chunk, sorted and in stored form: what one segment, or a few staged files, hold.
 //!
 //! A part is packed, because memory that was never touched is the largest saving in a load. Strings are
 //! dictionary-coded once, and the digest, the file and the segment all reuse that work.

@@ -15,7 +15,7 @@ use crate::figures::{Digest, Figures};
 use crate::format::{self, Sink};
 use crate::interval::Interval;
 use crate::job::Job;
-use crate::part::{Part, even_ranges};
+use crate::part::Part;
 use crate::schema::Field;
 use crate::store::Uploads;
 use crate::threads;
@@ -33,7 +33,7 @@ pub struct Settings<'a> {
     pub run: &'a str,
     pub memory: usize,
     pub readers: usize,
-    /// The most rows in a file. A larger part is cut into files that follow one another in time.
+    /// About the most rows in a file. A part that is cut into several is not in order of time as a whole.
     pub file_rows: usize,
 }
 
@@ -110,9 +110,9 @@ impl<'a> Stager<'a> {
     }
 
     fn write(&self, chunk: usize, rows: PartBuilder) -> Result<()> {
-        let part = rows.finish();
-        let slices = even_ranges(0..part.rows(), self.settings.file_rows);
-        let files = slices.map(|rows| self.write_file(self.chunks[chunk], &part, rows)).collect::<Result<_>>()?;
+        let (part, slices) = rows.finish_in_files(self.settings.file_rows);
+        let files =
+            slices.into_iter().map(|rows| self.write_file(self.chunks[chunk], &part, rows)).collect::<Result<_>>()?;
         let (figures, digest) = (Figures::of(&part), Digest::of(&part));
         self.staged.lock().expect("no holder panics")[chunk].add(files, figures, digest);
         (self.on_part)(self.chunks[chunk], part)

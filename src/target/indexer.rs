@@ -13,7 +13,8 @@ use crate::version::{Format, Staged};
 
 /// Druid never splits a file, so files must be small enough to share out evenly.
 pub const FILE_ROWS: usize = 500_000;
-const SEGMENT_ROWS: usize = 5_000_000;
+/// Two files and a little over. Druid then builds a segment from few batches, which spares it most of its merge.
+const SEGMENT_ROWS: usize = 1_010_000;
 /// A subtask costs a process start, which fewer rows do not repay.
 const LEAST_SUBTASK_ROWS: u64 = 250_000;
 /// Keeps a task's spec well under the 512 KiB that ZooKeeper takes by default.

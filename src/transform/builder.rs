@@ -1,16 +1,19 @@
 //! Collects rows of one chunk compactly, then sorts them into a part.
 
+use std::ops::Range;
+
 use polars_arrow::array::{Array, PrimitiveArray, StaticArray};
 use polars_arrow::bitmap::{Bitmap, BitmapBuilder};
 use polars_arrow::types::NativeType;
 
 use super::dictionary::Dictionary;
 use super::stored::{Stored, StoredColumn};
-use crate::part::{Ints, NULL_ID, Packed, Part};
+use crate::part::{Ints, NULL_ID, Packed, Part, even_ranges};
 use crate::schema::{Field, Kind};
 
-/// A sort key packs the row's number under its time, which leaves 40 bits: 34 years of milliseconds.
+/// A sort key packs a row's group, time and number, which leaves the time 36 bits: two years of milliseconds.
 const ROW_BITS: u32 = 23;
+const GROUP_BITS: u32 = 4;
 
 pub struct PartBuilder<'a> {
     fields: &'a [Field],
@@ -106,8 +109,32 @@ impl<'a> PartBuilder<'a> {
     }
 
     pub fn finish(self) -> Part {
-        let order = self.time_order();
-        self.pack(order)
+        self.finish_in_files(usize::MAX).0
+    }
+
+    /// Also gives the rows of each file, of about `file_rows` at most. Each file is in order of time, but not the whole.
+    pub fn finish_in_files(self, file_rows: usize) -> (Part, Vec<Range<usize>>) {
+        let (groups, sizes) = self.groups(self.rows().div_ceil(file_rows));
+        let order = self.time_order(&groups);
+        let ranges = sizes.into_iter().scan(0, |start, size| Some(std::mem::replace(start, *start + size)..*start));
+        (self.pack(order), ranges.flat_map(|rows| even_ranges(rows, file_rows.saturating_add(file_rows / 8))).collect())
+    }
+
+    /// Each row's group, and each group's size. Druid's indexer pays for every distinct string in each batch of rows, so
+    /// the column with the most repeated values has them shared out among the groups.
+    fn groups(&self, wanted: usize) -> (Vec<u8>, Vec<usize>) {
+        const LEAST_ENTRIES: usize = 10_000;
+        let count = wanted.min(1 << GROUP_BITS);
+        let entries = |column: &&Collected| column.dictionary.as_ref().map_or(0, Dictionary::entries);
+        let repeating =
+            self.columns.iter().filter(|column| (LEAST_ENTRIES..self.rows() / 4).contains(&entries(column)));
+        let Some(column) = repeating.max_by_key(entries).filter(|_| count > 1) else {
+            return (Vec::new(), vec![self.rows()]);
+        };
+        let groups = column.ints.read(0..self.rows(), |id| (id as u32 % count as u32) as u8);
+        let mut sizes = vec![0; count];
+        groups.iter().for_each(|&group| sizes[usize::from(group)] += 1);
+        (groups, sizes)
     }
 
     /// A part that is only for putting rows aside, since it is not in order of time.
@@ -130,15 +157,16 @@ impl<'a> PartBuilder<'a> {
         Part { columns: self.fields.iter().zip(self.columns).filter(is_needed).map(pack).collect() }
     }
 
-    /// The rows in order of time, unless they are in it already.
-    fn time_order(&self) -> Option<Vec<u32>> {
+    /// The rows in order of group, if they have any, and then of time; unless they are in it already.
+    fn time_order(&self, groups: &[u8]) -> Option<Vec<u32>> {
         assert!(self.rows() <= Self::MAX_ROWS);
         let mut keys = self.columns[0].ints.read(0..self.rows(), |time| time);
-        if keys.is_sorted() {
+        if groups.is_empty() && keys.is_sorted() {
             return None;
         }
         let earliest = *keys.iter().min()?;
         keys.iter_mut().zip(0..).for_each(|(key, row)| *key = (*key - earliest) << ROW_BITS | row);
+        keys.iter_mut().zip(groups).for_each(|(key, &group)| *key |= i64::from(group) << (63 - GROUP_BITS));
         keys.sort_unstable();
         Some(keys.iter().map(|key| (key % (1 << ROW_BITS)) as u32).collect())
     }

@@ -24,11 +24,14 @@ pub fn open(scene: &Scene) -> (Job, Store) {
 }
 
 fn stage_in(scene: &Scene, interval: &str, memory: usize) -> Result<Vec<Staged>> {
+    stage_in_files(scene, interval, memory, usize::MAX)
+}
+
+fn stage_in_files(scene: &Scene, interval: &str, memory: usize, file_rows: usize) -> Result<Vec<Staged>> {
     let (job, store) = open(scene);
     let chunks = job.calendar.chunks(interval)?;
     let uploads = uploads(&store);
-    let settings =
-        Settings { run: &format!("run{}", getrandom::u64().unwrap()), memory, readers: 1, file_rows: usize::MAX };
+    let settings = Settings { run: &format!("run{}", getrandom::u64().unwrap()), memory, readers: 1, file_rows };
     let stager = Stager::new(&job, &chunks, settings, &uploads, &|_, _| Ok(()));
     let reading = {
         let _inside = RUNTIME.enter();
@@ -198,4 +201,28 @@ fn a_doubtful_local_time_stops_only_the_hours_that_it_may_be_in() {
         [false, true, true, false]
     );
     assert_eq!(["2026-03-29T00Z", "2026-03-29T01Z", "2026-03-29T02Z"].map(is_stopped), [true, true, false]);
+}
+
+#[test]
+fn files_for_the_indexer_are_each_in_order_of_time_and_share_out_the_strings() {
+    let scene = Scene::new(PRICES_JOB);
+    scene.sqlite(
+        "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 60000)
+         INSERT INTO prices SELECT printf('2026-03-01 10:%02d', i * 7 % 59), 'sku ' || (i % 12000), i FROM n",
+    );
+    let (whole, cut) = (stage_hour(&scene).unwrap(), stage_in_files(&scene, HOUR, 1 << 30, 20_000).unwrap().remove(0));
+    assert_eq!((&cut.figures, cut.digest, cut.files.len()), (&whole.figures, whole.digest, 3));
+    let (uploads, mut digest) = (uploads(&open(&scene).1), Digest::default());
+    for file in &cut.files {
+        let mut times = Vec::new();
+        let mut keep = |stored: Stored| {
+            times.extend_from_slice(stored.times());
+            Ok(())
+        };
+        stage::read(&uploads, &cut, file, &cut.fields, &mut keep).unwrap();
+        let part = stage::read_part(&uploads, &cut, file).unwrap();
+        assert!(times.is_sorted() && part.columns[1].dictionary.len() == 4001);
+        digest.add(Digest::of(&part));
+    }
+    assert_eq!(digest, whole.digest);
 }
