@@ -214,7 +214,7 @@ fn rows_of_another_loader_must_be_adopted_first() {
     scene.run("adopt", &[]).fails(2, &["`price_e2`", "would lose it"]);
     scene.job = job.clone();
     let lose_a_row = |seen: &Seen| Fault::Rewrite(seen.text().replace("\"batchSize\"", "\"limit\":1,\"batchSize\""));
-    let proxy = Proxy::before_druid(&mut scene, once("\"scan\"", lose_a_row));
+    let proxy = Proxy::before_druid(&mut scene, once("batchSize", lose_a_row));
     scene.run("adopt", &[]).fails(3, &["incomplete", "Nothing was adopted"]);
     proxy.remove_from(&mut scene);
 
