@@ -13,6 +13,7 @@ pub mod run;
 // Steps
 pub mod ledger;
 pub mod merge;
+pub mod shape;
 pub mod source;
 pub mod stage;
 pub mod target;
@@ -21,6 +22,7 @@ pub mod target;
 pub mod druid;
 pub mod format;
 pub mod segment;
+pub mod spill;
 pub mod store;
 pub mod transform;
 
@@ -31,6 +33,7 @@ pub mod interval;
 pub mod job;
 pub mod part;
 pub mod progress;
+pub mod query;
 pub mod schema;
 pub mod threads;
 pub mod version;

@@ -45,11 +45,22 @@ pub struct Staged {
     pub files: Vec<StagedFile>,
     pub figures: Figures,
     pub digest: Digest,
+    /// How many there were before they were grouped or clustered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rows_in: Option<u64>,
 }
 
 impl Staged {
     pub fn empty(chunk: Interval, fields: Vec<Field>, format: Format) -> Self {
-        Self { chunk, fields, format, files: Vec::new(), figures: Figures::default(), digest: Digest::default() }
+        Self {
+            chunk,
+            fields,
+            format,
+            files: Vec::new(),
+            figures: Figures::default(),
+            digest: Digest::default(),
+            rows_in: None,
+        }
     }
 
     pub fn add(&mut self, files: Vec<StagedFile>, figures: Figures, digest: Digest) {
@@ -60,6 +71,10 @@ impl Staged {
 
     pub fn rows(&self) -> u64 {
         self.figures.rows
+    }
+
+    pub fn rows_before_shaping(&self) -> u64 {
+        self.rows_in.unwrap_or(self.rows())
     }
 
     /// Fails if reading these rows as other fields would lose or reinterpret a column.

@@ -121,9 +121,8 @@ def small_upsert(hours: int) -> list[str]:
     return [f"{hours} hours", f"{staging:.2f} s", f"{seconds:.2f} s", f"{sum(counts) / len(runs):.1f}"]
 
 
-def run_all(rows: int, repeats: int, reload_seconds: float) -> None:
+def run_all(rows: int, repeats: int) -> None:
     """The quotes table must hold `rows` rows."""
     latest_per_key(rows, repeats)
     hours = max(rows // 200_000, 1)
     print_table(["History", "Staged", "In all", "Store requests"], [small_upsert(hours), small_upsert(10 * hours)])
-    one_percent(rows, repeats, reload_seconds)

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import keys
 import peer
 import services
+import shapes
 from runs import Run, ingest, print_table
 from workloads import WORKLOADS, Workload
 
 PEERS = ["plain", "tuned"]
 ENGINES = ["indexer", "direct"]
+FEATURES = {"keys": keys.run_all, "shapes": shapes.run_all}
 WARM_UP_SHARE = 0.05
 QUERY_ROUNDS = 60
 
@@ -88,7 +90,12 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=WORKLOADS, default=["quotes"])
     parser.add_argument("--contenders", nargs="+", choices=PEERS + ENGINES, default=PEERS + ENGINES)
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--only", choices=FEATURES, help="run one feature's benchmarks, and no race")
     arguments = parser.parse_args()
+    if arguments.only:
+        services.psql(WORKLOADS["quotes"].script, arguments.rows)
+        FEATURES[arguments.only](arguments.rows, arguments.repeats)
+        return
     for workload in (WORKLOADS[table] for table in arguments.tables):
         rows = int(arguments.rows * workload.share)
         best = race(workload, arguments.contenders, rows, arguments.repeats)
@@ -100,7 +107,9 @@ def main() -> None:
         for run in best.values():
             services.drop(run.datasource)
         if workload.table == "quotes" and "tuned" in best:
-            keys.run_all(rows, arguments.repeats, best["tuned"].run.seconds)
+            for feature in FEATURES.values():
+                feature(rows, arguments.repeats)
+            keys.one_percent(rows, arguments.repeats, best["tuned"].run.seconds)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import services
 
@@ -17,6 +18,7 @@ class Run:
     seconds: float
     cpu: float | None = None
     peak_bytes: int | None = None
+    report: dict[str, Any] = field(default_factory=dict)
 
     def usage(self) -> list[str]:
         return [f"{self.cpu:.1f} s", f"{self.peak_bytes / 2**20:.0f} MiB"] if self.cpu and self.peak_bytes else ["", ""]
@@ -41,7 +43,7 @@ def ingest(job: str, flags: list[str], expected: list[tuple[str, int]] | None, c
     report, usage = map(json.loads, run.stdout.splitlines())
     if expected and [(chunk["outcome"], chunk["rows"]) for chunk in report["chunks"]] != expected:
         sys.exit(f"segmill was to give {expected}: {report}")
-    return Run(report["seconds"]["checking"] + report["seconds"]["staging"], **usage)
+    return Run(report["seconds"]["checking"] + report["seconds"]["staging"], **usage, report=report)
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -5,6 +5,7 @@ use clap::Args;
 use super::progress::Display;
 use super::{Global, Output};
 use crate::error::{Error, Result};
+use crate::interval::{Granularity, Interval};
 use crate::job::{Engine, Mode};
 use crate::run::{self, Options};
 
@@ -35,7 +36,8 @@ impl Ingest {
         job.engine = self.engine.unwrap_or(job.engine);
         let named = match (self.interval, job.mode) {
             (Some(interval), _) => job.calendar.chunks(&interval)?,
-            (None, Mode::Upsert) => Vec::new(),
+            (None, Mode::Upsert | Mode::Snapshot) => Vec::new(),
+            (None, Mode::Replace) if job.calendar.granularity == Granularity::All => vec![Interval::ETERNITY],
             (None, Mode::Replace) => return Err(Error::usage("say what to load, as in --interval 2026-03-01T10")),
         };
         let options = Options { force: self.force, allow_shrink: self.allow_shrink, ..global.options() };

@@ -1,6 +1,7 @@
 //! The command line: arguments, printing and exit codes.
 
 mod adopt;
+mod cluster;
 mod ingest;
 mod progress;
 mod status;
@@ -12,6 +13,7 @@ use std::process::ExitCode;
 use bytesize::ByteSize;
 use chrono::{DateTime, Utc};
 use clap::{Args, Parser, Subcommand};
+use indicatif::HumanCount;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -41,6 +43,8 @@ enum Command {
     Status(status::Status),
     /// Take over rows that something else loaded, and rebuild the key index
     Adopt(adopt::Adopt),
+    /// Rank ways to cluster dimensions, without loading anything
+    Cluster(cluster::Cluster),
 }
 
 #[derive(Args)]
@@ -79,13 +83,20 @@ struct Output {
 
 impl Output {
     fn of_load(report: &Report, display: progress::Display, if_none: &str) -> Result<Self> {
-        let line =
-            |chunk: &ChunkReport| chunk_line(chunk.interval, &word(chunk.outcome), chunk.rows, chunk.version) + "\n";
-        let text = if report.chunks.is_empty() && report.error().is_none() {
+        let line = |chunk: &ChunkReport| {
+            let rows_in = chunk.rows_in.map(|rows| format!("  from {} rows", HumanCount(rows))).unwrap_or_default();
+            chunk_line(chunk.interval, &word(chunk.outcome), chunk.rows, chunk.version) + &rows_in + "\n"
+        };
+        let mut text: String = if report.chunks.is_empty() && report.error().is_none() {
             format!("{if_none}\n")
         } else {
             report.chunks.iter().map(line).collect()
         };
+        if let Some(summary) = &report.cluster {
+            let [rows_in, rows_out, groups] = [summary.rows_in, summary.rows_out, summary.groups].map(HumanCount);
+            let worst = 100.0 * summary.worst_error;
+            text += &format!("clustered {rows_in} rows into {rows_out}, in {groups} groups; worst error {worst:.3}%\n");
+        }
         let mut output = Self::new(text, report)?;
         output.json["warnings"] = display.finish().into();
         Ok(Self { error: report.error(), ..output })
@@ -106,6 +117,7 @@ pub fn main() -> ExitCode {
         match command {
             Command::Ingest(ingest) => ingest.run(&global).await,
             Command::Adopt(adopt) => adopt.run(&global).await,
+            Command::Cluster(cluster) => cluster.run(&global).await,
             Command::Status(status) => status.run(&global).await,
         }
     };
@@ -153,8 +165,20 @@ fn word(value: impl Serialize) -> String {
 
 /// One line of a listing of chunks.
 fn chunk_line(interval: crate::interval::Interval, word: &str, rows: u64, version: Option<u32>) -> String {
-    let interval = interval.to_string().replace(":00.000Z", "Z");
-    let held =
-        version.map(|version| format!("{:>13} rows  version {version}", indicatif::HumanCount(rows).to_string()));
+    let interval = interval.brief();
+    let held = version.map(|version| format!("{:>13} rows  version {version}", HumanCount(rows).to_string()));
     format!("{interval}  {word:<10}{}", held.unwrap_or_default()).trim_end().to_owned()
+}
+
+/// Columns of text, lined up. The first is set to the left, and the others to the right.
+fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let rows: Vec<Vec<String>> =
+        [header.iter().map(|&name| name.to_owned()).collect()].into_iter().chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default();
+    let widths: Vec<usize> = (0..header.len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let rest: String = row.iter().zip(&widths).skip(1).map(|(cell, &width)| format!("  {cell:>width$}")).collect();
+        format!("{:<1$}{rest}", row[0], widths[0]).trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
 }

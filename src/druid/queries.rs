@@ -29,6 +29,9 @@ impl Grid {
 
     pub fn granularity(&self) -> Value {
         let first = self.chunks[0];
+        if first == Interval::ETERNITY {
+            return json!({"type": "all"});
+        }
         json!({"type": "period", "period": format!("PT{}S", first.length() / 1000), "origin": iso(first.start), "timeZone": "UTC"})
     }
 
@@ -87,10 +90,10 @@ impl Druid {
             });
             for bucket in self.query(query).await? {
                 let start = bucket["timestamp"].as_str().and_then(parse_iso);
-                let chunk = grid.chunks.binary_search_by_key(&start, |chunk| Some(chunk.start));
-                let chunk = chunk
-                    .map_err(|_| Error::bug(format!("Druid answered for a chunk that was not asked for: {bucket}")))?;
-                found.insert(grid.chunks[chunk], read_figures(&bucket["result"], &fields));
+                let chunk = start.and_then(|start| Interval::holding(&grid.chunks, start)).ok_or_else(|| {
+                    Error::bug(format!("Druid answered for a chunk that was not asked for: {bucket}"))
+                })?;
+                found.insert(chunk, read_figures(&bucket["result"], &fields));
             }
         }
         Ok(found)

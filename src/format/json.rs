@@ -8,10 +8,10 @@ use flate2::write::GzEncoder;
 use polars_arrow::array::{StaticArray, Utf8ViewArray};
 use serde_json::Value;
 
-use super::Sink;
 use crate::error::{Error, Result};
 use crate::part::{NULL_ID, Packed, Part, Values, even_ranges};
 use crate::schema::{Field, Kind};
+use crate::transform::Sink;
 use crate::transform::{Pinner, Stored, StoredColumn};
 
 const BUFFER_BYTES: usize = 256 << 10;

@@ -11,11 +11,8 @@ use bytes::Bytes;
 use crate::error::Result;
 use crate::part::Part;
 use crate::schema::Field;
-use crate::transform::Stored;
+use crate::transform::Sink;
 use crate::version::Format;
-
-/// Takes rows, a frame's worth at a time.
-pub type Sink<'a> = &'a mut dyn FnMut(Stored) -> Result<()>;
 
 pub fn write(format: Format, part: &Part, rows: Range<usize>, out: impl Write) -> Result<()> {
     match format {

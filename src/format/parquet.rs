@@ -18,10 +18,10 @@ use polars_parquet::write::{
     StatisticsOptions, Version, WriteOptions, array_to_columns,
 };
 
-use super::Sink;
 use crate::error::{Error, Result};
 use crate::part::{NULL_ID, Packed, Part, Values, even_ranges};
 use crate::schema::{Field, Kind};
+use crate::transform::Sink;
 use crate::transform::{Pinner, Stored, StoredColumn};
 
 /// Druid holds a whole row group in memory.

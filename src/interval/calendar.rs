@@ -1,6 +1,6 @@
 //! Chunk boundaries in a job's zone, and the intervals that users type.
 
-use chrono::{DateTime, Datelike, MappedLocalTime, NaiveDateTime, NaiveTime, TimeZone, Timelike};
+use chrono::{DateTime, Datelike, MappedLocalTime, NaiveDateTime, NaiveTime, TimeDelta, TimeZone, Timelike};
 use chrono_tz::{GapInfo, Tz};
 use serde::Deserialize;
 
@@ -20,17 +20,18 @@ pub enum Granularity {
     Day,
     Month,
     Year,
+    All,
 }
 
 impl Granularity {
-    fn period(self) -> Period {
+    pub fn period(self) -> Period {
         let (months, days, seconds) = match self {
             Self::Minute => (0, 0, 60),
             Self::Hour => (0, 0, 3600),
             Self::SixHour => (0, 0, 6 * 3600),
             Self::Day => (0, 1, 0),
             Self::Month => (1, 0, 0),
-            Self::Year => (12, 0, 0),
+            Self::Year | Self::All => (12, 0, 0),
         };
         Period { months, days, seconds }
     }
@@ -43,7 +44,7 @@ impl Granularity {
             Self::SixHour => date.and_hms_opt(local.hour() / 6 * 6, 0, 0),
             Self::Day => Some(date.and_time(NaiveTime::MIN)),
             Self::Month => Some(date.with_day(1)?.and_time(NaiveTime::MIN)),
-            Self::Year => Some(date.with_ordinal(1)?.and_time(NaiveTime::MIN)),
+            Self::Year | Self::All => Some(date.with_ordinal(1)?.and_time(NaiveTime::MIN)),
         }
     }
 }
@@ -52,11 +53,67 @@ impl Granularity {
 pub struct Calendar {
     pub granularity: Granularity,
     pub zone: Tz,
+    /// How long after the usual boundary a chunk begins, by the local clock.
+    pub origin: TimeDelta,
+}
+
+/// Finds the chunks of many times. It remembers them, since working one out is slow.
+pub struct Chunks {
+    calendar: Calendar,
+    seen: Vec<Interval>,
+}
+
+impl Chunks {
+    pub fn new(calendar: Calendar) -> Self {
+        Self { calendar, seen: Vec::new() }
+    }
+
+    #[inline]
+    pub fn at(&mut self, time: i64) -> Option<Interval> {
+        let position = self.seen.partition_point(|chunk| chunk.end <= time);
+        if self.seen.get(position).is_none_or(|chunk| !chunk.holds(time)) {
+            self.seen.insert(position, self.calendar.chunk_at(time)?);
+        }
+        Some(self.seen[position])
+    }
+
+    /// For a time that was pinned, and so is in range.
+    #[inline]
+    pub fn of(&mut self, time: i64) -> Interval {
+        self.at(time).expect("a pinned time has a chunk")
+    }
 }
 
 impl Calendar {
+    pub fn new(granularity: Granularity, zone: Tz) -> Self {
+        Self { granularity, zone, origin: TimeDelta::zero() }
+    }
+
+    /// Moves the boundaries so that a chunk begins at this instant. None if some month would have no such boundary.
+    pub fn starting_at(self, instant: i64) -> Option<Self> {
+        if self.chunk_at(instant)?.start == instant || self.granularity == Granularity::All {
+            return Some(self);
+        }
+        let local = DateTime::from_timestamp_millis(instant)?.with_timezone(&self.zone).naive_local();
+        let origin = local - self.granularity.floor(local)?;
+        // Past February, a count of days is another date in leap years.
+        let days = if self.granularity == Granularity::Year { 59 } else { 28 };
+        (origin.num_days() < days && origin.subsec_nanos() == 0).then_some(Self { origin, ..self })
+    }
+
+    /// The chunks that overlap a span, in order.
+    pub fn within(self, span: Interval) -> impl Iterator<Item = Interval> {
+        let next = move |chunk: &Interval| (chunk.end < span.end).then(|| self.chunk_at(chunk.end)).flatten();
+        std::iter::successors(self.chunk_at(span.start).filter(|_| span.start < span.end), next)
+    }
+
     /// The chunks that make up the interval a user typed.
     pub fn chunks(self, text: &str) -> Result<Vec<Interval>> {
+        if self.granularity == Granularity::All {
+            let is_all = text.trim().eq_ignore_ascii_case("all") || text == Interval::ETERNITY.to_string();
+            let refusal = || Error::usage("with `granularity = \"all\"` there is one chunk: use --interval all");
+            return is_all.then(|| vec![Interval::ETERNITY]).ok_or_else(refusal);
+        }
         let interval = self.parse(text).map_err(|error| error.context(format!("--interval `{text}`")))?;
         let chunk_at = |instant| self.chunk_at(instant).ok_or_else(out_of_range);
         let aligned = Interval { start: chunk_at(interval.start)?.start, end: chunk_at(interval.end - 1)?.end };
@@ -65,24 +122,25 @@ impl Calendar {
                 "--interval `{text}` cuts a chunk, and Druid replaces only whole chunks: use --interval {aligned}"
             )));
         }
-        let mut chunks = vec![chunk_at(interval.start)?];
-        while let Some(last) = chunks.last().filter(|last| last.end < interval.end) {
-            if chunks.len() == MAX_CHUNKS {
-                return Err(Error::usage(format!("--interval `{text}` has more than {MAX_CHUNKS} chunks: split it")));
-            }
-            chunks.push(chunk_at(last.end)?);
+        let chunks: Vec<Interval> = self.within(interval).take(MAX_CHUNKS + 1).collect();
+        if chunks.len() > MAX_CHUNKS {
+            return Err(Error::usage(format!("--interval `{text}` has more than {MAX_CHUNKS} chunks: split it")));
         }
         Ok(chunks)
     }
 
     /// The chunk that holds an instant. An hour that the clocks repeat is a chunk of its own.
     pub fn chunk_at(self, instant: i64) -> Option<Interval> {
+        if self.granularity == Granularity::All {
+            return Some(Interval::ETERNITY);
+        }
         let zone = if self.granularity == Granularity::Minute { Tz::UTC } else { self.zone };
-        let floor =
-            self.granularity.floor(DateTime::from_timestamp_millis(instant)?.with_timezone(&zone).naive_local())?;
+        let floor = self
+            .granularity
+            .floor(DateTime::from_timestamp_millis(instant)?.with_timezone(&zone).naive_local() - self.origin)?;
         let mut boundaries = Vec::new();
         for step in -2..=2 {
-            let local = self.granularity.period().shift(floor, step)?;
+            let local = self.granularity.period().shift(floor, step)? + self.origin;
             boundaries.push(first_instant(zone, local)?.timestamp_millis());
             if self.granularity == Granularity::Hour {
                 boundaries.extend(zone.from_local_datetime(&local).latest().map(|again| again.timestamp_millis()));
@@ -97,12 +155,23 @@ impl Calendar {
         let unreadable =
             || Error::usage("write START/END, START/PT3H, or one unit such as 2026-03-01T10 or 2026-03-01");
         let (start, end) = text.split_once('/').map_or((text, None), |(start, end)| (start, Some(end)));
-        let start = Written::parse(start).ok_or_else(unreadable)?;
+        // A day that is written without its hour begins when the job's days do.
+        let read = |text: &str| {
+            let written = Written::parse(text).ok_or_else(unreadable)?;
+            let is_coarse = self.granularity.floor(written.local) == Some(written.local)
+                && unit(written.precision) >= self.granularity.period();
+            Ok::<_, Error>(if is_coarse && written.offset.is_none() {
+                Written { local: written.local + self.origin, ..written }
+            } else {
+                written
+            })
+        };
+        let start = read(start)?;
         let end = match end {
             None => self.after(start, unit(start.precision))?,
             Some(end) => match Period::parse(end) {
                 Some(period) => self.after(start, period)?,
-                None => self.instant(Written::parse(end).ok_or_else(unreadable)?)?,
+                None => self.instant(read(end)?)?,
             },
         };
         let interval = Interval { start: self.instant(start)?, end };
@@ -121,7 +190,7 @@ impl Calendar {
         Ok(self.instant(Written { local, ..start })? + period.seconds * 1000)
     }
 
-    fn instant(self, written: Written) -> Result<i64> {
+    pub fn instant(self, written: Written) -> Result<i64> {
         let Written { local, offset, precision } = written;
         match offset {
             Some(offset) => Ok((local - offset).and_utc().timestamp_millis()),
@@ -133,6 +202,11 @@ impl Calendar {
                 .map_err(|why| Error::usage(format!("{local}: {why}; add an offset, such as +01:00"))),
         }
     }
+}
+
+pub fn too_many_chunks() -> Error {
+    Error::data(format!("the rows span more than {MAX_CHUNKS} chunks, which is the most that a run takes"))
+        .note("Check the time column, or use a coarser granularity.")
 }
 
 fn out_of_range() -> Error {
@@ -170,7 +244,7 @@ mod tests {
     use super::*;
 
     fn chunks(granularity: Granularity, zone: &str, text: &str) -> Result<Vec<Interval>> {
-        Calendar { granularity, zone: zone.parse().unwrap() }.chunks(text)
+        Calendar::new(granularity, zone.parse().unwrap()).chunks(text)
     }
 
     #[test]

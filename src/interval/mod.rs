@@ -9,7 +9,7 @@ use std::fmt;
 use chrono::{DateTime, SecondsFormat};
 use serde::{Deserialize, Serialize};
 
-pub use calendar::{Calendar, Granularity, MAX_CHUNKS, first_instant, sole_instant};
+pub use calendar::{Calendar, Chunks, Granularity, MAX_CHUNKS, first_instant, sole_instant, too_many_chunks};
 pub use period::Period;
 pub use text::{Precision, Written};
 
@@ -24,6 +24,9 @@ pub struct Interval {
 impl Interval {
     /// The years 1 to 9999, in which every time lies.
     pub const ALL: Self = Self { start: -62_135_596_800_000, end: 253_402_300_799_999 };
+
+    /// Druid's own name for all time, and the one chunk of `granularity = "all"`.
+    pub const ETERNITY: Self = Self { start: i64::MIN / 2, end: i64::MAX / 2 };
 
     pub fn length(self) -> i64 {
         self.end - self.start
@@ -44,6 +47,11 @@ impl Interval {
     /// The part of this interval that lies in `other`, which must overlap it.
     pub fn within(self, other: Self) -> Self {
         Self { start: self.start.max(other.start), end: self.end.min(other.end) }
+    }
+
+    /// The one of these, which must be in order and apart, that holds an instant.
+    pub fn holding(intervals: &[Self], instant: i64) -> Option<Self> {
+        intervals.get(intervals.partition_point(|one| one.end <= instant)).copied().filter(|one| one.holds(instant))
     }
 
     /// From the earliest start to the latest end.
@@ -81,7 +89,16 @@ impl Interval {
 
     /// The start, in a form that suits file names and task ids.
     pub fn slug(self) -> String {
-        iso(self.start).replace(['-', ':'], "").replace(".000", "")
+        if self == Self::ETERNITY {
+            "all".to_owned()
+        } else {
+            iso(self.start).replace(['-', ':'], "").replace(".000", "")
+        }
+    }
+
+    /// As short as `--interval` reads it.
+    pub fn brief(self) -> String {
+        if self == Self::ETERNITY { "all".to_owned() } else { self.to_string().replace(":00.000Z", "Z") }
     }
 }
 
@@ -89,7 +106,8 @@ impl Interval {
 pub fn iso(millis: i64) -> String {
     match DateTime::from_timestamp_millis(millis) {
         Some(instant) => instant.to_rfc3339_opts(SecondsFormat::Millis, true),
-        None => format!("{millis} ms"),
+        None if millis < 0 => "-146136543-09-08T08:23:32.096Z".to_owned(),
+        None => "146140482-04-24T15:36:27.903Z".to_owned(),
     }
 }
 
@@ -99,8 +117,8 @@ pub fn parse_iso(text: &str) -> Option<i64> {
         return Some(instant.timestamp_millis());
     }
     match text.strip_prefix('-') {
-        Some(_) => Some(i64::MIN / 2),
-        None => (text.split('-').next()?.parse::<u64>().ok()? > 9999).then_some(i64::MAX / 2),
+        Some(_) => Some(Interval::ETERNITY.start),
+        None => (text.split('-').next()?.parse::<u64>().ok()? > 9999).then_some(Interval::ETERNITY.end),
     }
 }
 

@@ -3,7 +3,7 @@
 use chrono::{Months, NaiveDateTime, TimeDelta};
 
 /// Months and days follow the calendar; the rest is elapsed time.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Period {
     pub months: i64,
     pub days: i64,

@@ -1,6 +1,6 @@
 //! The `[columns]` table of a job.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use chrono_tz::Tz;
 use indexmap::IndexMap;
@@ -9,47 +9,76 @@ use toml::Spanned;
 
 use super::toml_file::{Keyword, TextOr, TomlFile};
 use crate::error::{Result, nearest};
-use crate::schema::{Column, DecimalForm, OnInvalid, Schema, TIME_FIELD, Type};
+use crate::schema::{Column, DecimalForm, OnInvalid, Schema, Type};
+
+/// Druid's own limit for SQL-based ingestion.
+const MAX_COLUMNS: usize = 2000;
 
 pub type Columns = IndexMap<String, Spanned<TextOr<Options>>>;
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Options {
-    r#type: String,
-    r#as: Option<Keyword<DecimalForm>>,
-    on_invalid: Option<Keyword<OnInvalid>>,
-    round: Option<bool>,
-    format: Option<String>,
-    load: Option<bool>,
-    index: Option<bool>,
-    keep: Option<bool>,
+    pub r#type: String,
+    pub r#as: Option<Keyword<DecimalForm>>,
+    pub on_invalid: Option<Keyword<OnInvalid>>,
+    pub round: Option<bool>,
+    pub format: Option<String>,
+    pub load: Option<bool>,
+    pub index: Option<bool>,
+    pub keep: Option<bool>,
 }
 
-pub fn schema(file: &TomlFile, written: Columns, time: &Spanned<String>, zone: Tz) -> Result<Schema> {
-    if !written.contains_key(time.get_ref()) {
+/// With no `time`, the rows have none.
+pub fn schema(file: &TomlFile, written: Columns, time: Option<&Spanned<String>>, zone: Tz) -> Result<Schema> {
+    if let Some(time) = time.filter(|time| !written.contains_key(time.get_ref())) {
         let meant = nearest(time.get_ref(), written.keys().map(String::as_str)).unwrap_or_default();
         return Err(file.error(time.span(), format!("`{time}` is not in [columns]; did you mean `{meant}`?")));
     }
-    let (first, rest): (Vec<_>, Vec<_>) =
-        written.into_iter().enumerate().partition(|(_, (name, _))| name == time.get_ref());
-    let mut columns = Vec::new();
-    let mut owners = HashMap::new();
-    for (position, (written_at, (name, options))) in first.into_iter().chain(rest).enumerate() {
+    if !(1..=MAX_COLUMNS).contains(&written.len()) {
+        return Err(
+            file.error(0..0, format!("a job pins from 1 to {MAX_COLUMNS} columns, and this has {}", written.len()))
+        );
+    }
+    let is_time = |name: &String| time.is_some_and(|time| time.get_ref() == name);
+    let (first, rest): (Vec<_>, Vec<_>) = written.into_iter().enumerate().partition(|(_, (name, _))| is_time(name));
+    let (mut columns, mut spans) = (Vec::new(), Vec::new());
+    for (position, (name, options)) in first.into_iter().chain(rest) {
         let span = options.span();
         let refuse = |why: String| file.error(span.clone(), format!("column `{name}`: {why}"));
-        let column = Column { position: written_at, ..column(&name, options.into_inner()).map_err(refuse)? };
-        if position == 0 { check_time(&column) } else { check_name(&name) }.map_err(|why| refuse(why.to_owned()))?;
-        let field = if position == 0 { TIME_FIELD.to_owned() } else { column.field().name };
-        columns.push(column);
-        if let Some(owner) = owners.insert(field.clone(), name.clone()) {
-            return Err(refuse(format!("it and `{owner}` would both be `{field}` in Druid: rename one in a query")));
+        let column = Column { position, ..column(&name, options.into_inner()).map_err(refuse)? };
+        if is_time(&name) {
+            check_time(&column).map_err(|why| refuse(why.to_owned()))?;
         }
+        columns.push(column);
+        spans.push(span);
     }
-    Ok(Schema::new(columns, zone))
+    let schema = Schema::new(columns, zone, time.is_some());
+    check_names(&schema).map_err(|(column, why)| file.error(spans[column].clone(), why))?;
+    Ok(schema)
 }
 
-fn column(name: &str, written: TextOr<Options>) -> Result<Column, String> {
+/// An error has the position of the column at fault.
+pub fn check_names(schema: &Schema) -> Result<(), (usize, String)> {
+    let (mut names, mut owners) = (HashSet::new(), HashMap::new());
+    for (position, column @ Column { name, .. }) in schema.columns.iter().enumerate() {
+        let refuse = |why: &str| Err((position, format!("column `{name}`: {why}")));
+        if !names.insert(name) {
+            return refuse("another has the same name: rename one");
+        }
+        if schema.is_time(position) {
+            continue;
+        }
+        check_name(name).or_else(refuse)?;
+        let field = column.field().name;
+        if let Some(owner) = owners.insert(field.clone(), name) {
+            return refuse(&format!("it and `{owner}` would both be `{field}` in Druid: rename one in a query"));
+        }
+    }
+    Ok(())
+}
+
+pub fn column(name: &str, written: TextOr<Options>) -> Result<Column, String> {
     let options = match written {
         TextOr::Text(r#type) => Options { r#type, ..Options::default() },
         TextOr::Table(options) => options,

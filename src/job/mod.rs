@@ -1,38 +1,56 @@
 //! A job file, joined with the connections that it uses.
 
+mod cluster;
 mod columns;
 mod config;
+mod group;
+mod inputs;
 mod source;
 mod toml_file;
 
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use chrono_tz::{TZ_VARIANTS, Tz};
 use serde::Deserialize;
 use toml::Spanned;
 
+pub use cluster::{Cluster, GROUP_KEY, MEMBER_COUNT};
 pub use config::{Auth, Bucket, Database, DruidConfig, Location, Postgres};
-pub use source::{Files, Layout, Origin, Relation, Source, Sql};
+pub use group::{Function, Group, Metric};
+pub use source::{Files, Hooks, Layout, Origin, Relation, Source, Sql};
 use toml_file::{Keyword, OneOrMore, TomlFile};
 
 use crate::error::{Result, nearest};
 use crate::interval::{Calendar, Granularity};
-use crate::schema::{OnInvalid, Schema};
+use crate::query::Query;
+use crate::schema::{Kind, OnInvalid, Schema};
 use crate::version::Format;
 
+#[derive(Clone)]
 pub struct Job {
     pub datasource: String,
     pub calendar: Calendar,
     pub mode: Mode,
-    /// Positions in the schema. Empty if rows have no key.
+    /// Positions among the pinned columns. Empty if rows have no key.
     pub key: Vec<usize>,
     pub latest_by: Vec<usize>,
     pub engine: Engine,
     pub format: Format,
     /// The largest share of a chunk's rows that a load may remove unasked.
     pub max_shrink: f64,
+    pub sources: Vec<Source>,
+    pub transform: Option<Query>,
+    /// The job's `[columns]`.
+    pub pinned: Schema,
+    pub group: Option<Group>,
+    pub cluster: Option<Cluster>,
+    /// The columns after shaping, which are the ones staged.
     pub schema: Schema,
-    pub source: Source,
+    /// Positions in `schema`.
+    pub partition_by: Vec<usize>,
+    /// About the most rows in a segment that `partition_by` cuts.
+    pub segment_rows: usize,
     pub store: Location,
     pub druid: DruidConfig,
 }
@@ -51,13 +69,14 @@ pub enum Engine {
 pub enum Mode {
     Replace,
     Upsert,
+    Snapshot,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct JobFile {
     datasource: Spanned<String>,
-    time: Spanned<String>,
+    time: Option<Spanned<String>>,
     granularity: Option<Keyword<Granularity>>,
     timezone: Option<Spanned<String>>,
     mode: Option<Spanned<Keyword<Mode>>>,
@@ -67,8 +86,15 @@ struct JobFile {
     format: Option<Keyword<FileFormat>>,
     compression: Option<Spanned<Keyword<Compression>>>,
     max_shrink: Option<Spanned<f64>>,
-    source: Spanned<source::SourceTable>,
+    partition_by: Option<Spanned<OneOrMore>>,
+    segment_rows: Option<Spanned<NonZeroUsize>>,
+    transform: Option<Spanned<String>>,
+    source: Option<Spanned<source::SourceTable>>,
+    #[serde(default)]
+    inputs: inputs::Inputs,
     columns: columns::Columns,
+    group: Option<Spanned<group::GroupTable>>,
+    cluster: Option<Spanned<cluster::ClusterTable>>,
 }
 
 #[derive(Deserialize)]
@@ -87,6 +113,8 @@ enum Compression {
 
 impl Job {
     pub const MAX_KEPT_COLUMNS: usize = 32;
+    /// What Druid advises.
+    const SEGMENT_ROWS: usize = 5_000_000;
 
     /// Reads a job, and the given `segmill.toml` or else the nearest one.
     pub fn load(path: &Path, config: Option<&Path>) -> Result<Self> {
@@ -95,15 +123,21 @@ impl Job {
         let (mode_span, mode) = written.mode.map_or((0..0, Mode::Replace), |mode| (mode.span(), mode.into_inner().0));
         let datasource = datasource(&file, written.datasource)?;
         let zone = written.timezone.map_or(Ok(Tz::UTC), |name| zone(&file, name))?;
-        let schema = columns::schema(&file, written.columns, &written.time, zone)?;
+        let calendar = Calendar::new(written.granularity.map(|keyword| keyword.0).unwrap_or_default(), zone);
+        if written.time.is_none() && calendar.granularity != Granularity::All {
+            return Err(file.error(0..0, "missing key `time`; for rows that have none, set `granularity = \"all\"`"));
+        }
+        let pinned = columns::schema(&file, written.columns, written.time.as_ref(), zone)?;
         let format = format(&file, written.format, written.compression)?;
         let max_shrink = match written.max_shrink {
             None => 0.5,
             Some(share) if (0.0..=1.0).contains(share.get_ref()) => share.into_inner(),
             Some(share) => return Err(file.error(share.span(), "`max_shrink` is a share of the rows, from 0 to 1")),
         };
-        let (key, latest_by) = (positions(&file, &schema, written.key)?, positions(&file, &schema, written.latest_by)?);
-        let kept = schema.columns.iter().filter(|column| column.keep).count();
+        let identifying = |name: &str| identifying(&pinned, name);
+        let (key, latest_by) =
+            (positions(&file, written.key, identifying)?, positions(&file, written.latest_by, identifying)?);
+        let kept = pinned.columns.iter().filter(|column| column.keep).count();
         let refuse = |why: &str| Err(file.error(mode_span.clone(), why));
         if key.is_empty() && (mode == Mode::Upsert || !latest_by.is_empty()) {
             return refuse("an upsert, and `latest_by`, need a `key`, such as key = [\"id\"]");
@@ -111,28 +145,62 @@ impl Job {
         if kept > 0 && (mode != Mode::Upsert || kept > Self::MAX_KEPT_COLUMNS) {
             return refuse("`keep` is only for upserts, and for up to 32 columns");
         }
+        if mode == Mode::Upsert && (written.group.is_some() || written.cluster.is_some()) {
+            return refuse(
+                "an upsert sees only the changes, so it cannot have [group] or [cluster]: use replace or snapshot",
+            );
+        }
+
+        let group = written.group.map(|group| Group::new(&file, group, &pinned, calendar)).transpose()?;
+        let grouped = group.as_ref().map_or(&pinned, |group| &group.schema);
+        let cluster = written.cluster.map(|cluster| Cluster::read(&file, cluster, grouped)).transpose()?;
+        let mut schema = cluster.as_ref().map_or_else(|| grouped.clone(), Cluster::schema);
+        let partition_by = positions(&file, written.partition_by, |name| partitioning(&schema, name))?;
+        if let Some(rows) = written.segment_rows.as_ref().filter(|_| partition_by.is_empty()) {
+            return Err(file.error(rows.span(), "`segment_rows` needs `partition_by`"));
+        }
 
         let config = config::Config::find(path, config)?;
-        let source = Source::new(&file, &config, written.source, mode, &schema)?;
-        let schema = if mode == Mode::Upsert && matches!(source.origin, Origin::Files(_)) {
-            schema.tracking_files()
-        } else {
-            schema
-        };
+        let inputs =
+            inputs::Reader { file: &file, config: &config, mode, pinned: &pinned, transform: written.transform };
+        let (sources, transform) = inputs.read(written.source, written.inputs)?;
+        let mut pinned = pinned;
+        if mode == Mode::Upsert && sources[0].sql().is_none() {
+            (pinned, schema) = (pinned.tracking_files(), schema.tracking_files());
+        }
         Ok(Self {
             datasource,
-            calendar: Calendar { granularity: written.granularity.map(|keyword| keyword.0).unwrap_or_default(), zone },
+            calendar,
             engine: written.engine.map_or(Engine::Indexer, |keyword| keyword.0),
             format,
             max_shrink,
+            sources,
+            transform,
+            pinned,
+            group,
+            cluster,
             schema,
-            source,
+            partition_by,
+            segment_rows: written.segment_rows.map_or(Self::SEGMENT_ROWS, |rows| rows.get_ref().get()),
             mode,
             key,
             latest_by,
             store: config.store()?,
             druid: config.druid()?,
         })
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.sources.first().map_or(Layout::Plain, Source::layout)
+    }
+
+    pub fn has_op(&self) -> bool {
+        self.sources.iter().any(|source| source.op.is_some())
+    }
+
+    /// The fields whose ranges cut the segments.
+    pub fn partition_fields(&self) -> Vec<String> {
+        self.partition_by.iter().map(|&column| self.schema.columns[column].field().name).collect()
     }
 }
 
@@ -171,21 +239,32 @@ fn format(
     }
 }
 
-/// The positions in the schema of the columns that a setting lists.
-fn positions(file: &TomlFile, schema: &Schema, names: Option<Spanned<OneOrMore>>) -> Result<Vec<usize>> {
+/// The positions of the columns that a setting lists.
+fn positions(
+    file: &TomlFile,
+    names: Option<Spanned<OneOrMore>>,
+    position: impl Fn(&str) -> Result<usize, String>,
+) -> Result<Vec<usize>> {
     let Some(names) = names else { return Ok(Vec::new()) };
-    let position = |name: &String| match schema.columns.iter().position(|column| column.name == *name) {
-        Some(position) if schema.columns[position].keep => {
+    let positions = names.get_ref().0.iter().map(|name| position(name));
+    positions.collect::<Result<_, _>>().map_err(|why| file.error(names.span(), why))
+}
+
+fn identifying(schema: &Schema, name: &str) -> Result<usize, String> {
+    match schema.position(name)? {
+        position if schema.columns[position].keep => {
             Err(format!("`{name}` identifies or orders rows, so it cannot have `keep`"))
         }
-        Some(position) if schema.columns[position].on_invalid == OnInvalid::Null => {
+        position if schema.columns[position].on_invalid == OnInvalid::Null => {
             Err(format!("`{name}` identifies or orders rows, so it cannot have `on_invalid = \"null\"`"))
         }
-        Some(position) => Ok(position),
-        None => {
-            let meant = nearest(name, schema.columns.iter().map(|column| column.name.as_str())).unwrap_or_default();
-            Err(format!("`{name}` is not in [columns]; did you mean `{meant}`?"))
-        }
-    };
-    names.get_ref().0.iter().map(position).collect::<Result<_, _>>().map_err(|why| file.error(names.span(), why))
+        position => Ok(position),
+    }
+}
+
+fn partitioning(schema: &Schema, name: &str) -> Result<usize, String> {
+    let position = schema.position(name)?;
+    let field = schema.columns[position].field();
+    let why = || format!("Druid skips segments only by strings that it holds, and `{name}` is not one");
+    (field.kind == Kind::String && field.loaded).then_some(position).ok_or_else(why)
 }

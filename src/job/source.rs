@@ -6,23 +6,31 @@ use encoding_rs::Encoding;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::columns::Columns;
 use super::config::Config;
-use super::toml_file::{self, Keyword, TomlFile};
+use super::toml_file::{self, Keyword, OneOrMore, TomlFile};
 use super::{Database, Location, Mode};
 use crate::error::Result;
 use crate::schema::Schema;
 
+#[derive(Clone)]
 pub struct Source {
+    /// What a transform calls it.
+    pub name: String,
+    /// The columns to read.
+    pub schema: Schema,
     pub origin: Origin,
     /// The column of I, U and D.
     pub op: Option<String>,
 }
 
+#[derive(Clone)]
 pub enum Origin {
     Sql(Sql),
     Files(Files),
 }
 
+#[derive(Clone)]
 pub struct Sql {
     pub database: Database,
     pub relation: Relation,
@@ -30,8 +38,18 @@ pub struct Sql {
     pub changed_at: Option<String>,
     /// How far the watermark stays behind, for commits that come late.
     pub overlap: Duration,
+    pub hooks: Hooks,
 }
 
+/// Statements that may write.
+#[derive(Clone, Default)]
+pub struct Hooks {
+    pub before: Vec<String>,
+    pub after: Vec<String>,
+    pub on_change: Vec<String>,
+}
+
+#[derive(Clone)]
 pub enum Relation {
     /// A table or a view.
     Table(String),
@@ -79,6 +97,12 @@ pub struct SourceTable {
     delimiter: Option<Spanned<String>>,
     decimal: Option<Spanned<String>>,
     encoding: Option<Spanned<String>>,
+    before: Option<OneOrMore>,
+    after: Option<OneOrMore>,
+    on_change: Option<OneOrMore>,
+    pub(super) columns: Option<Columns>,
+    pub(super) time: Option<Spanned<String>>,
+    pub(super) whole: Option<bool>,
 }
 
 impl Source {
@@ -86,12 +110,17 @@ impl Source {
         if let Origin::Files(files) = &self.origin { files.layout } else { Layout::Plain }
     }
 
+    pub fn sql(&self) -> Option<&Sql> {
+        if let Origin::Sql(sql) = &self.origin { Some(sql) } else { None }
+    }
+
     pub(super) fn new(
         file: &TomlFile,
         config: &Config,
+        name: String,
         written: Spanned<SourceTable>,
         mode: Mode,
-        schema: &Schema,
+        schema: Schema,
     ) -> Result<Self> {
         let (span, written) = (written.span(), written.into_inner());
         let refuse = |why: &str| Err(file.error(span.clone(), why));
@@ -108,7 +137,10 @@ impl Source {
         if mode != Mode::Upsert && (written.op.is_some() || changed_at.is_some() || is_dms) {
             return refuse("`op`, `changed_at` and `layout = \"dms\"` describe changes, and need `mode = \"upsert\"`");
         }
-        let for_sql = written.database.is_some() || written.split_by.is_some() || changed_at.is_some();
+        let for_sql = written.database.is_some()
+            || written.split_by.is_some()
+            || changed_at.is_some()
+            || [&written.before, &written.after, &written.on_change].iter().any(|hook| hook.is_some());
         let for_files = layout.is_some()
             || written.null.is_some()
             || [&written.delimiter, &written.decimal, &written.encoding].iter().any(|key| key.is_some());
@@ -117,7 +149,9 @@ impl Source {
             return refuse("the `op` column is not one of the row's: take it out of [columns]");
         }
         let origin = match (files, &written.database) {
-            (Some(_), _) if for_sql => return refuse("`database`, `split_by` and `changed_at` do not go with `files`"),
+            (Some(_), _) if for_sql => {
+                return refuse("`database`, `split_by`, `changed_at` and hooks do not go with `files`");
+            }
             (None, _) if for_files => {
                 return refuse("`layout`, `null`, `delimiter`, `decimal` and `encoding` are only for `files`");
             }
@@ -126,7 +160,7 @@ impl Source {
             (Some(files), _) => Origin::Files(written.files(file, config, files)?),
             (None, Some(database)) => Origin::Sql(written.sql(file, config, database)?),
         };
-        Ok(Self { origin, op })
+        Ok(Self { name, schema, origin, op })
     }
 }
 
@@ -148,6 +182,11 @@ impl SourceTable {
             split_by: self.split_by.clone(),
             changed_at: self.changed_at.clone().map(Spanned::into_inner),
             overlap: overlap.unwrap_or(Duration::from_mins(5)),
+            hooks: Hooks {
+                before: OneOrMore::list(&self.before),
+                after: OneOrMore::list(&self.after),
+                on_change: OneOrMore::list(&self.on_change),
+            },
         })
     }
 

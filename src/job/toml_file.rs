@@ -124,10 +124,16 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
 pub struct OneOrMore(pub Vec<String>);
 
 #[derive(serde::Deserialize)]
-#[serde(untagged, expecting = "expected a list of column names")]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
 enum Names {
     One(String),
     More(Vec<String>),
+}
+
+impl OneOrMore {
+    pub fn list(written: &Option<Self>) -> Vec<String> {
+        written.as_ref().map_or_else(Vec::new, |written| written.0.clone())
+    }
 }
 
 impl From<Names> for OneOrMore {

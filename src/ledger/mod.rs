@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use record::{Chunk, Entry, Event};
+pub use record::{Chunk, Debt, Duty, Entry, Event};
 use record::{Record, State};
 
 use crate::error::{Error, Result};
@@ -70,6 +70,10 @@ impl Ledger {
 
     pub fn feed(&self) -> Option<&Feed> {
         self.state.feed.as_ref()
+    }
+
+    pub fn owed(&self, duty: Duty) -> Option<Debt> {
+        self.state.owed.get(&duty).copied()
     }
 
     /// Tasks that may have changed the claimed time, and that no run has verified.

@@ -37,6 +37,29 @@ pub enum Entry {
         chunk: Interval,
         error: String,
     },
+    /// Something must follow the changes to this time.
+    Owed {
+        duty: Duty,
+        span: Interval,
+    },
+    /// It has been done for the changes up to this record.
+    Paid {
+        duty: Duty,
+        through: u64,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Duty {
+    OnChange,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Debt {
+    pub span: Interval,
+    /// The last record that added to it.
+    pub record: u64,
 }
 
 impl Event {
@@ -46,7 +69,7 @@ impl Event {
             Entry::Version(version) => Some(version.staged.chunk),
             Entry::Checked(chunk) => Some(*chunk),
             Entry::Feed(_) => Some(Interval::ALL),
-            Entry::Failed { .. } => None,
+            Entry::Failed { .. } | Entry::Owed { .. } | Entry::Paid { .. } => None,
         };
         match self {
             Self::Task { chunks, .. } => chunks.clone(),
@@ -61,6 +84,7 @@ pub struct State {
     pub records: u64,
     pub chunks: BTreeMap<Interval, Chunk>,
     pub feed: Option<Feed>,
+    pub owed: BTreeMap<Duty, Debt>,
 }
 
 /// Kept small, because a checkpoint has one for every chunk.
@@ -85,6 +109,12 @@ pub struct Current {
     pub record: u64,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_expired: bool,
+}
+
+impl Chunk {
+    pub fn may_have_rows(&self) -> bool {
+        self.current.is_some_and(|current| current.rows > 0) || !self.open_tasks.is_empty()
+    }
 }
 
 impl State {
@@ -121,6 +151,12 @@ impl State {
                     chunk.open_tasks.clear();
                 }),
                 Entry::Feed(feed) => self.feed = Some(feed.clone()),
+                &Entry::Owed { duty, span } => {
+                    let span = Interval::span(self.owed.get(&duty).map(|debt| debt.span).into_iter().chain([span]))
+                        .unwrap_or(span);
+                    self.owed.insert(duty, Debt { span, record: number });
+                }
+                Entry::Paid { duty, through } => self.owed.retain(|own, debt| own != duty || debt.record > *through),
                 Entry::Checked(chunk) => update(*chunk, &|chunk| chunk.open_tasks.clear()),
                 Entry::Failed { chunk, error } => update(*chunk, &|chunk| chunk.error = Some(error.clone())),
             }),

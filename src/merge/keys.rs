@@ -8,7 +8,7 @@ use foldhash::HashSet;
 use foldhash::fast::RandomState;
 use polars_arrow::bitmap::Bitmap;
 
-use super::candidate::{Origin, rank};
+use super::candidate::{Candidate, Origin, rank};
 use super::{Map, Merge};
 use crate::error::{Error, Result};
 use crate::interval::{Interval, iso};
@@ -36,7 +36,7 @@ impl Merge<'_> {
         let mut filter = KeyFilter { key: self.key.clone(), words: vec![0; words], hasher: RandomState::default() };
         let mut chunks = BTreeSet::new();
         self.groups(&self.sorters[0], |key, candidates| {
-            let mut changes: Vec<_> = candidates.filter(|candidate| candidate.is_incoming()).collect();
+            let mut changes: Vec<_> = candidates.into_iter().filter(|candidate| candidate.is_incoming()).collect();
             if changes.is_empty() {
                 return Ok(());
             }
@@ -57,13 +57,12 @@ impl Merge<'_> {
     pub fn unsettled(&self, repaired: Interval, mut locations: Map) -> Result<Unsettled<'_>> {
         let mut keys = HashSet::default();
         self.groups(&self.sorters[0], |key, candidates| {
-            let origins = candidates.fold(0, |origins, candidate| origins | 1 << candidate.mark.origin as u8);
+            let origins = candidates.iter().fold(0, |origins, candidate| origins | 1 << candidate.mark.origin as u8);
             let has = |origin: Origin| origins & 1 << origin as u8 != 0;
             // In a log of changes, a key that we do not hold may have a delete with no time.
             let mut is_elsewhere = || {
                 Ok::<_, Error>(
-                    self.job.source.op.is_some()
-                        || location(&mut locations, key)?.is_some_and(|chunk| !repaired.holds(chunk)),
+                    self.job.has_op() || location(&mut locations, key)?.is_some_and(|chunk| !repaired.holds(chunk)),
                 )
             };
             if !has(Origin::Repair) || (!has(Origin::Suspect) && is_elsewhere()?) {
@@ -76,8 +75,8 @@ impl Merge<'_> {
 
     /// Fills an empty map with each key's chunk, and refuses a key that two rows have.
     pub fn index(&self, mut locations: Option<&mut Map>) -> Result<()> {
-        self.groups(&self.sorters[0], |key, candidates| {
-            let mut chunks = candidates.map(|candidate| candidate.mark.chunk.unwrap_or_default());
+        let mut visit = |key: &[u8], candidates: Vec<Candidate>| {
+            let mut chunks = candidates.iter().map(|candidate| candidate.mark.chunk.unwrap_or_default());
             match (chunks.next(), chunks.next(), &mut locations) {
                 (Some(first), Some(second), _) => Err(Error::data(format!(
                     "two rows have the key {}, in the chunks from {} and {}",
@@ -85,15 +84,18 @@ impl Merge<'_> {
                     iso(first.min(second)),
                     iso(first.max(second))
                 ))
-                .note("An upsert needs one row for each key: correct `key`, or reload those chunks without the duplicate.")),
+                .note(
+                    "A key may have only one row: correct `key`, or reload both chunks together without the duplicate.",
+                )),
                 (Some(chunk), None, Some(locations)) => locations.set(key, Some(&chunk.to_le_bytes())),
                 _ => Ok(()),
             }
-        })
+        };
+        self.sorters.iter().try_for_each(|sorter| self.groups(sorter, &mut visit))
     }
 
     pub(super) fn describe(&self, key: &[u8]) -> String {
-        let fields = self.job.schema.fields();
+        let fields = self.job.pinned.fields();
         let cell = |(field, cell): (usize, Cell)| match cell {
             Cell::Null => format!("{} = null", fields[field].name),
             Cell::Long(value) => format!("{} = {value}", fields[field].name),

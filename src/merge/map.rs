@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::entry::{self, Entry};
 use crate::error::{Error, Result};
+use crate::spill::entry::{self, Entry};
 use crate::store::Uploads;
 
 /// A leaf is split in two at twice this.

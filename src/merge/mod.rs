@@ -4,12 +4,9 @@
 //! winners and updates the maps on the store; the winners are then read back in the order they came.
 
 mod candidate;
-mod entry;
 mod keys;
 mod map;
 mod settle;
-mod sorter;
-mod spill;
 mod writer;
 
 use std::ops::Range;
@@ -25,17 +22,13 @@ pub use settle::{Maps, Winners};
 pub use writer::{Provenance, Writer};
 
 use crate::error::Result;
-use crate::format::{self, Sink};
 use crate::job::{Job, Layout, Mode};
-use crate::part::Part;
+use crate::spill::entry::Entry;
+use crate::spill::{Pile, Sorter};
 use crate::threads;
+use crate::transform::Flow;
 use crate::transform::key::{Encoder, natural_order};
-use crate::transform::{Pinner, Stored};
-use crate::version::Format;
 use candidate::{Candidate, Mark};
-use entry::Entry;
-use sorter::Sorter;
-use spill::Spill;
 
 pub struct Merge<'a> {
     job: &'a Job,
@@ -46,29 +39,19 @@ pub struct Merge<'a> {
     piece_bytes: usize,
     /// Whether rows of different chunks may share a key.
     is_per_chunk: bool,
-    spill: Spill,
+    pile: Pile<'a>,
     /// Keys are shared out among these by hash. An upsert has one, since its maps want every key in order.
     sorters: Vec<Sorter>,
-    /// With the number of rows in each.
-    pieces: Mutex<Vec<(usize, Piece)>>,
     /// Number zero is no file.
     files: Mutex<IndexSet<String>>,
     rows: AtomicUsize,
-}
-
-#[derive(Default)]
-enum Piece {
-    #[default]
-    Empty,
-    Memory(Part),
-    Spilled(Range<u64>),
 }
 
 impl<'a> Merge<'a> {
     /// Half the memory is for rows, and half for their keys. A replacement is of so many `chunks`.
     pub fn new(job: &'a Job, chunks: usize, memory: usize) -> Self {
         let sorters = if job.mode == Mode::Upsert { 1 } else { threads::count() };
-        let schema = &job.schema;
+        let schema = &job.pinned;
         Self {
             job,
             key: Encoder::key(schema, &job.key),
@@ -78,26 +61,24 @@ impl<'a> Merge<'a> {
                 .map(|column| schema.fields_of(column))
                 .collect(),
             piece_bytes: memory / threads::count() / 8,
-            spill: Spill::new(memory / 2),
+            pile: Pile::new(schema.fields(), memory / 2),
             is_per_chunk: job.mode == Mode::Replace && chunks > 1,
             sorters: (0..sorters).map(|_| Sorter::new(memory / 2 / sorters)).collect(),
-            pieces: Mutex::default(),
             files: Mutex::new(IndexSet::from([String::new()])),
             rows: 0.into(),
         }
+    }
+
+    /// Takes rows that have no op and no file.
+    pub fn take(&self, rows: Flow, origin: Origin) -> Result<()> {
+        rows.drain(|pour| self.write(|writer| pour(&mut |stored| writer.push(&stored, origin, &Provenance::default()))))
     }
 
     /// Gives `fill` a writer for the calling thread.
     pub fn write(&self, fill: impl FnOnce(&mut Writer<'_, 'a>) -> Result<()>) -> Result<()> {
         let mut writer = Writer::new(self);
         fill(&mut writer)?;
-        writer.flush()
-    }
-
-    fn new_piece(&self) -> u32 {
-        let mut pieces = self.pieces.lock().expect("no holder panics");
-        pieces.push(Default::default());
-        pieces.len() as u32 - 1
+        writer.finish()
     }
 
     fn file_number(&self, name: &str) -> u32 {
@@ -106,12 +87,8 @@ impl<'a> Merge<'a> {
     }
 
     /// Visits each key of a sorter in order, with the rows that have it.
-    fn groups(
-        &self,
-        sorter: &Sorter,
-        mut visit: impl FnMut(&[u8], &mut dyn Iterator<Item = Candidate>) -> Result<()>,
-    ) -> Result<()> {
-        let layout = self.job.source.layout();
+    fn groups(&self, sorter: &Sorter, mut visit: impl FnMut(&[u8], Vec<Candidate>) -> Result<()>) -> Result<()> {
+        let layout = self.job.layout();
         let describe = |name: &String| {
             // Rows from before the feed, such as adopted ones, rank with a full load. DMS's date folders need not sort by time.
             let is_base = layout == Layout::Dms && (name.is_empty() || layout.is_full_load(name));
@@ -127,23 +104,15 @@ impl<'a> Merge<'a> {
         };
         let files: Vec<(bool, Vec<u8>)> = self.files.lock().expect("no holder panics").iter().map(describe).collect();
         sorter.groups(|key, entries| {
-            let mut candidates = Entry::all(entries).map(|entry| {
+            let candidates = Entry::all(entries).map(|entry| {
                 let (mark, version) = Mark::read(entry.value);
                 let (is_base, file_order) = &files[mark.file as usize];
                 Candidate { mark, version: (!is_base).then_some(version), file_order }
             });
-            visit(key, &mut candidates)
+            // Few keys have more rows than this, and growing the list would cost more than filling it.
+            let mut list = Vec::with_capacity(4);
+            list.extend(candidates);
+            visit(key, list)
         })
-    }
-
-    fn read_piece(&self, piece: &Piece, sink: Sink) -> Result<()> {
-        let fields = self.job.schema.fields();
-        match piece {
-            Piece::Empty => Ok(()),
-            Piece::Memory(part) => {
-                part.ranges(Pinner::FRAME_ROWS).try_for_each(|rows| sink(Stored::unpack(part, fields, rows)?))
-            }
-            Piece::Spilled(range) => format::read(Format::Parquet, self.spill.read(range.clone())?, fields, sink),
-        }
     }
 }

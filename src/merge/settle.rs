@@ -6,13 +6,12 @@ use std::sync::Mutex;
 use polars_arrow::bitmap::{Bitmap, MutableBitmap};
 
 use super::candidate::{Candidate, Mark, Origin, rank};
-use super::sorter::Sorter;
-use super::{Map, Merge, Piece};
+use super::{Map, Merge};
 use crate::error::{Error, Result};
-use crate::format::Sink;
 use crate::schema::Op;
+use crate::spill::{Address, Piece, Sorter};
 use crate::threads::{self, Queue};
-use crate::transform::{Cell, Stored, StoredColumn};
+use crate::transform::{Cell, Flow, Sink, Stored, StoredColumn};
 
 /// The maps of an upsert.
 pub struct Maps<'a> {
@@ -20,9 +19,6 @@ pub struct Maps<'a> {
     pub locations: Option<Map<'a>>,
     pub deleted: Map<'a>,
 }
-
-/// A piece, and a row in it.
-type Address = (u32, u32);
 
 pub struct Winners<'a> {
     merge: Merge<'a>,
@@ -58,7 +54,7 @@ impl Picked {
 
 impl<'a> Merge<'a> {
     pub fn settle(mut self, maps: Option<&mut Maps>) -> Result<Winners<'a>> {
-        let pieces = std::mem::take(self.pieces.get_mut().expect("no holder panics"));
+        let pieces = self.pile.take_pieces();
         let (sorters, picks) = (std::mem::take(&mut self.sorters), Mutex::new(Vec::new()));
         let (threads, sorters, maps) = (sorters.len(), Queue::new(sorters), Mutex::new(maps));
         threads::on_each(threads, || {
@@ -72,18 +68,18 @@ impl<'a> Merge<'a> {
             picks.reduce(Picked::join).expect("there is a sorter");
 
         let inherited = self.collect_bequests(&pieces, &heirs)?;
-        let pieces = pieces.into_iter().zip(wins).zip(0..).map(|(((_, piece), wins), number)| (number, piece, wins));
+        let pieces = pieces.into_iter().zip(wins).zip(0..).map(|((piece, wins), number)| (number, piece, wins));
         let pieces = Queue::new(pieces.filter(|(_, _, wins)| wins.set_bits() > 0).collect());
         Ok(Winners { merge: self, pieces, inherited, superseded, updates_of_unknown_keys })
     }
 
-    fn pick(&self, sorter: &Sorter, pieces: &[(usize, Piece)], mut maps: Option<&mut Maps>) -> Result<Picked> {
+    fn pick(&self, sorter: &Sorter, pieces: &[Piece], mut maps: Option<&mut Maps>) -> Result<Picked> {
         let mut wins: Vec<MutableBitmap> =
-            pieces.iter().map(|(rows, _)| MutableBitmap::from_len_zeroed(*rows)).collect();
+            pieces.iter().map(|piece| MutableBitmap::from_len_zeroed(piece.rows)).collect();
         let mut heirs = Heirs::new();
         let (mut superseded, mut updates_of_unknown_keys, mut tombstone) = (0, 0, Vec::new());
         self.groups(sorter, |key, candidates| {
-            let mut candidates: Vec<Candidate> = candidates.collect();
+            let mut candidates: Vec<Candidate> = candidates;
             let held = candidates.iter().find(|candidate| !candidate.is_incoming()).copied();
             let changes = candidates.iter().filter(|candidate| candidate.is_incoming()).count();
             let is_unordered = |one: &Candidate| one.is_incoming() && one.mark.is_blind && one.mark.file == 0;
@@ -135,15 +131,15 @@ impl<'a> Merge<'a> {
 
     fn collect_bequests(
         &self,
-        pieces: &[(usize, Piece)],
+        pieces: &[Piece],
         heirs: &Heirs,
     ) -> Result<BTreeMap<Address, Vec<(usize, Cell<'static>)>>> {
         let mut inherited = BTreeMap::<Address, Vec<_>>::new();
-        for ((_, piece), number) in
+        for (piece, number) in
             pieces.iter().zip(0..).filter(|&(_, number)| heirs.range((number, 0)..(number + 1, 0)).next().is_some())
         {
             let mut start = 0;
-            self.read_piece(piece, &mut |stored| {
+            self.pile.read(piece, None, &mut |stored| {
                 let end = start + stored.rows() as u32;
                 for (&(_, row), heirs) in heirs.range((number, start)..(number, end)) {
                     for &(column, heir) in heirs {
@@ -176,32 +172,37 @@ fn bequests(winner: Mark, losers: &[Candidate]) -> impl Iterator<Item = (usize, 
     )
 }
 
-impl Winners<'_> {
-    /// Gives winning rows to a sink until none is left. Several threads may call it at once.
-    pub fn feed(&self, sink: Sink) -> Result<()> {
+impl<'a> Winners<'a> {
+    pub fn flow(self) -> Flow<'a> {
+        Flow::shared(move |sink| self.pour(sink))
+    }
+
+    fn pour(&self, sink: Sink) -> Result<()> {
         while let Some((number, piece, wins)) = self.pieces.next() {
-            let mut start = 0;
-            self.merge.read_piece(&piece, &mut |mut stored| {
-                let wins = wins.clone().sliced(start, stored.rows());
-                self.inherit(&mut stored, (number, start as u32));
-                start += wins.len();
-                sink(if wins.unset_bits() == 0 { stored } else { stored.filter(&wins)? })
+            let mut rows = wins.true_idx_iter().map(|row| row as u32);
+            self.merge.pile.read(&piece, Some(&wins), &mut |mut stored| {
+                if !self.inherited.is_empty() {
+                    let rows: Vec<u32> = rows.by_ref().take(stored.rows()).collect();
+                    self.inherit(&mut stored, number, &rows);
+                }
+                sink(stored)
             })?;
         }
         Ok(())
     }
 
-    fn inherit(&self, stored: &mut Stored, (piece, start): Address) {
+    /// `rows` says where in the piece each of the stored rows is.
+    fn inherit(&self, stored: &mut Stored, piece: u32, rows: &[u32]) {
         let mut by_field = BTreeMap::<usize, HashMap<usize, &Cell>>::new();
-        for (&(_, row), cells) in self.inherited.range((piece, start)..(piece, start + stored.rows() as u32)) {
-            for (field, cell) in cells {
-                by_field.entry(*field).or_default().insert((row - start) as usize, cell);
+        for (position, &row) in rows.iter().enumerate() {
+            for (field, cell) in self.inherited.get(&(piece, row)).into_iter().flatten() {
+                by_field.entry(*field).or_default().insert(position, cell);
             }
         }
         for (field, cells) in by_field {
             let cell = |row| cells.get(&row).map_or_else(|| stored.columns[field].cell(row), |&cell| cell.clone());
             let patched =
-                StoredColumn::from_cells(self.merge.job.schema.fields()[field].kind, (0..stored.rows()).map(cell));
+                StoredColumn::from_cells(self.merge.job.pinned.fields()[field].kind, (0..stored.rows()).map(cell));
             stored.columns[field] = patched;
         }
     }

@@ -79,6 +79,11 @@ impl Ints {
         each_width!(&self.offsets, list => list[rows].iter().map(|&offset| convert(base.wrapping_add(widen(offset)))).collect())
     }
 
+    pub fn gather<T>(&self, rows: &[u32], convert: impl Fn(i64) -> T) -> Vec<T> {
+        let base = self.base.unwrap_or_default();
+        each_width!(&self.offsets, list => rows.iter().map(|&row| convert(base.wrapping_add(widen(list[row as usize])))).collect())
+    }
+
     /// Puts the values in the order of these row numbers.
     pub fn reorder(&mut self, order: &[u32]) {
         each_width!(&mut self.offsets, list => *list = order.iter().map(|&row| list[row as usize]).collect());

@@ -3,9 +3,10 @@
 use super::Run;
 use crate::error::{Error, Result};
 use crate::interval::Interval;
-use crate::job::{Files, Layout, Origin as Source};
+use crate::job::{Layout, Origin as Source};
 use crate::merge::{Merge, Origin};
-use crate::source::{Reading, Scope, SourceFile, list_files};
+use crate::source::{Scope, SourceFile, list_files};
+use crate::transform::Flow;
 use crate::version::Feed;
 
 /// Files whose entry in the feed is missing or out of date.
@@ -19,8 +20,13 @@ pub struct Noticed {
 impl Run<'_> {
     /// Reads the changes into the merge, and moves the feed past them. It blocks.
     pub(super) fn read_changes(&self, merge: &Merge, feed: &mut Feed) -> Result<()> {
-        let (reading, noticed) = self.open_changes(feed)?;
-        if let Source::Sql(sql) = &self.job.source.origin {
+        let Some(source) = self.job.sources.first() else {
+            let rows = Flow::new(1, |drain| drain(&mut |sink| self.supplied.iter().cloned().try_for_each(&mut *sink)));
+            return merge.take(rows, Origin::Change);
+        };
+        let noticed = self.notice(feed)?;
+        let reading = self.open(self.scope_of_changes(feed, &noticed))?;
+        if let Some(sql) = source.sql() {
             let settled = reading.settled_until().filter(|_| sql.changed_at.is_some());
             feed.watermark =
                 settled.map(|settled| settled.saturating_sub(sql.overlap.as_millis() as i64).max(Interval::ALL.start));
@@ -36,23 +42,19 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// It blocks.
-    pub(super) fn open_changes(&self, feed: &Feed) -> Result<(Reading, Noticed)> {
-        let mut noticed = Noticed::default();
-        let scope = match &self.job.source.origin {
+    pub(super) fn scope_of_changes<'n>(&self, feed: &Feed, noticed: &'n Noticed) -> Scope<'n> {
+        match &self.job.sources[0].origin {
             Source::Sql(sql) if sql.changed_at.is_none() => Scope::All,
             Source::Sql(_) => Scope::Since(feed.watermark.unwrap_or(Interval::ALL.start)),
-            Source::Files(files) => {
-                noticed = self.notice(files, feed)?;
-                Scope::Files(&noticed.unapplied)
-            }
-        };
-        Ok((Reading::open(self.job, scope)?, noticed))
+            Source::Files(_) => Scope::Files(&noticed.unapplied),
+        }
     }
 
-    fn notice(&self, files: &Files, feed: &Feed) -> Result<Noticed> {
+    /// It blocks.
+    pub(super) fn notice(&self, feed: &Feed) -> Result<Noticed> {
         const NEW_BASELINE: &str =
             "Changes cannot bridge that. Load the folder into a new datasource, and switch to it.";
+        let Source::Files(files) = &self.job.sources[0].origin else { return Ok(Noticed::default()) };
         let listed = list_files(files)?;
         if listed.is_empty() {
             self.warn(&format!("no file matches `{}`", files.written));

@@ -5,6 +5,7 @@ use super::report::{Done, Ending};
 use crate::druid::Rules;
 use crate::error::{Error, Result};
 use crate::interval::Interval;
+use crate::job::Mode;
 use crate::ledger::Ledger;
 use crate::target::Survey;
 use crate::version::{Staged, Version};
@@ -53,7 +54,7 @@ impl Run<'_> {
                 None if staged.rows() == 0 && !before.has_rows(chunk) => Ending::Empty,
                 current => {
                     // An upsert's deletes and moves are meant, and it names chunks only to repair them.
-                    if self.named.binary_search(&chunk).is_ok() {
+                    if self.job.mode != Mode::Upsert || self.named.binary_search(&chunk).is_ok() {
                         self.guard_shrink(&staged, current.as_ref(), &before)?;
                     } else if is_settled(chunk)
                         && current.as_ref().is_some_and(|current| before.is_overwritten(current))
@@ -78,16 +79,17 @@ impl Run<'_> {
 
     /// A lagging replica or a broken query looks just like rows that were deleted.
     fn guard_shrink(&self, staged: &Staged, current: Option<&Version>, before: &Survey) -> Result<()> {
-        let (chunk, rows) = (staged.chunk, staged.rows());
+        let (chunk, rows) = (staged.chunk, staged.rows_before_shaping());
         if self.options.allow_shrink {
             return Ok(());
         }
-        let had = current.map(|current| current.staged.rows()).max(before.rows(chunk)).ok_or_else(|| {
-            Error::unavailable(format!(
-                "Druid has segments in {chunk} that it does not serve, so their rows cannot be counted"
-            ))
-            .note("Run again once they are loaded, or pass --allow-shrink.")
-        })?;
+        let had =
+            current.map(|current| current.staged.rows_before_shaping()).max(before.rows(chunk)).ok_or_else(|| {
+                Error::unavailable(format!(
+                    "Druid has segments in {chunk} that it does not serve, so their rows cannot be counted"
+                ))
+                .note("Run again once they are loaded, or pass --allow-shrink.")
+            })?;
         let lost = had.saturating_sub(rows) as f64 / had.max(1) as f64;
         if lost > self.job.max_shrink {
             let (lost, limit) = (lost * 100.0, self.job.max_shrink);

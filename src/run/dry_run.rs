@@ -7,10 +7,10 @@ use tokio::task::block_in_place;
 use super::{Options, Run};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
-use crate::job::{Job, Mode, Origin};
-use crate::source::{Reading, Scope};
+use crate::job::{Job, Mode};
+use crate::source::{self, Scope};
 use crate::stage;
-use crate::version::{Staged, StagedFile};
+use crate::version::StagedFile;
 
 #[derive(Serialize)]
 pub struct DryRun {
@@ -23,20 +23,19 @@ pub struct DryRun {
 
 pub async fn dry_run(job: &Job, named: &[Interval], options: Options) -> Result<DryRun> {
     let run = Run::new(job, named, options, &|_| {}).await?;
-    let is_sql = matches!(job.source.origin, Origin::Sql(_));
-    let plan = if named.is_empty() {
-        let feed = run.stored_feed(&run.open_ledger().await?)?;
-        block_in_place(|| run.open_changes(&feed).map(|(reading, _)| reading.plan()))?
-    } else if is_sql || job.mode == Mode::Replace {
-        block_in_place(|| Reading::open(job, Scope::Chunks(named)).map(|reading| reading.plan()))?
-    } else {
-        Vec::new()
+    let (sql, files) = match (job.mode, named) {
+        (Mode::Upsert, []) => {
+            let feed = run.stored_feed(&run.open_ledger().await?)?;
+            block_in_place(|| source::plan(job, run.scope_of_changes(&feed, &run.notice(&feed)?)))?
+        }
+        (Mode::Upsert, _) if job.sources[0].sql().is_none() => Default::default(),
+        (_, []) => block_in_place(|| source::plan(job, Scope::All))?,
+        _ => block_in_place(|| source::plan(job, Scope::Chunks(named)))?,
     };
-    let (sql, files) = if is_sql { (plan, Vec::new()) } else { (Vec::new(), plan) };
 
     let chunk = named.first().copied().or_else(|| job.calendar.chunk_at(run.now().timestamp_millis()));
     let chunk = chunk.ok_or_else(|| Error::usage("--now is out of range"))?;
-    let mut version = Staged::empty(chunk, job.schema.fields().to_vec(), job.format);
+    let mut version = stage::empty(job, chunk);
     version.files.push(StagedFile {
         key: stage::file_key(job, chunk, &run.id, 0),
         rows: 0,

@@ -3,7 +3,6 @@
 use tokio::task::block_in_place;
 
 use super::Run;
-use super::staging::files;
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::ledger::{Entry, Event, Ledger};
@@ -45,7 +44,7 @@ impl Run<'_> {
         let (key, latest_by) = (columns(&self.job.key), columns(&self.job.latest_by));
         let keyed_by = format!(
             "key [{key}], latest_by [{latest_by}], time {}, {:?} in {}",
-            columns(&[0]),
+            columns(&[0][..usize::from(self.job.schema.has_time)]),
             calendar.granularity,
             calendar.zone
         );
@@ -75,17 +74,10 @@ impl Run<'_> {
     pub(super) async fn reindex(&self, ledger: &Ledger, feed: Feed, more: &[Staged]) -> Result<Feed> {
         let chunks: Vec<Interval> =
             ledger.chunks().filter(|(_, chunk)| chunk.current.is_some()).map(|(chunk, _)| chunk).collect();
-        if let Some(odd) = chunks.iter().find(|chunk| self.job.calendar.chunk_at(chunk.start) != Some(**chunk)) {
-            return Err(Error::usage(format!("the ledger has the chunk {odd}, which is not one of this job's"))
-                .note("Use the granularity and zone that it was loaded with, or a new datasource."));
-        }
+        self.refuse_other_calendar(ledger)?;
         let feed = block_in_place(|| {
             let (merge, current) = (self.new_merge(), self.mergeable(ledger, &chunks)?);
-            self.read_back_into(
-                &merge,
-                &files(current.values().map(|version| &version.staged).chain(more)),
-                Origin::Stored,
-            )?;
+            merge.take(self.read_back(current.values().map(|version| &version.staged).chain(more)), Origin::Stored)?;
             let mut locations = self.locations(&Feed::default())?;
             merge.index(locations.as_mut())?;
             Ok::<_, Error>(Feed {
@@ -97,9 +89,18 @@ impl Run<'_> {
         self.uploads.flush().await.map(|()| feed)
     }
 
+    pub(super) fn refuse_other_calendar(&self, ledger: &Ledger) -> Result<()> {
+        let mut loaded = ledger.chunks().filter(|(_, chunk)| chunk.current.is_some()).map(|(chunk, _)| chunk);
+        match loaded.find(|&chunk| self.job.calendar.chunk_at(chunk.start) != Some(chunk)) {
+            Some(odd) => Err(Error::usage(format!("the ledger has the chunk {odd}, which is not one of this job's"))
+                .note("Use the granularity and zone that it was loaded with, or a new datasource.")),
+            None => Ok(()),
+        }
+    }
+
     /// None when the time is part of the key, and so says where a key is. It blocks.
     pub(super) fn locations(&self, feed: &Feed) -> Result<Option<Map<'_>>> {
-        (!self.job.key.contains(&0)).then(|| self.map(&feed.locations)).transpose()
+        (self.job.schema.has_time && !self.job.key.contains(&0)).then(|| self.map(&feed.locations)).transpose()
     }
 
     /// It blocks.

@@ -2,60 +2,83 @@
 
 use super::decide::Decisions;
 use super::report::{Done, Report, Stopwatch};
-use super::{Options, Run};
+use super::{Options, Prepared, Run};
 use crate::druid::Rules;
 use crate::error::{Error, Kind, Result};
 use crate::interval::Interval;
 use crate::job::{Job, Mode};
 use crate::ledger::{Entry, Event, Ledger};
 use crate::progress::Progress;
+use crate::shape::Summary;
+use crate::transform::Stored;
 use crate::version::Feed;
 
-/// Makes the `named` chunks, which must be in order, equal to the source. With none, applies an upsert's changes.
+/// Makes the `named` chunks, which must be in order, equal to the source. With none, takes a whole snapshot or applies
+/// an upsert's changes.
 pub async fn ingest(job: &Job, named: &[Interval], options: Options, progress: Progress<'_>) -> Result<Report> {
-    let mut watch = Stopwatch::new(progress);
-    watch.step("checking");
-    let run = Run::new(job, named, options, progress).await?;
-    let (mut ledger, rules) = tokio::try_join!(run.open_ledger(), run.target.check(named))?;
-    run.target.settle(ledger.open_tasks()).await?;
-
-    let (done, feed) = match run.prepare(&mut ledger, &rules, &mut watch).await {
-        Ok((Decisions { mut done, changes, before }, feed)) => {
-            run.discard_files(done.iter().filter(|done| !done.keeps_files()).map(|done| done.chunk)).await;
-            done.extend(run.publish(&mut ledger, &before, changes, &mut watch).await);
-            (done, feed)
-        }
-        Err(error) => {
-            run.uploads.discard(|_| true).await;
-            run.target.tidy().await;
-            let error = error.note("Nothing was published.");
-            if named.is_empty() {
-                return Err(error);
-            }
-            (named.iter().map(|&chunk| Done::failed(chunk, error.clone())).collect(), None)
-        }
-    };
-    run.target.tidy().await;
-
-    watch.step("recording");
-    Ok(run.record(&mut ledger, done, feed).await.timed(watch))
+    Run::new(job, named, options, progress).await?.ingest().await
 }
 
 impl Run<'_> {
-    /// Stages and guards every chunk. Druid is not changed.
+    async fn ingest(&self) -> Result<Report> {
+        let mut watch = Stopwatch::new(self.progress);
+        watch.step("checking");
+        let (mut ledger, rules) = tokio::try_join!(self.open_ledger(), self.target.check(self.named))?;
+        self.target.settle(ledger.open_tasks()).await?;
+
+        let (done, feed, cluster) = match self.prepare(&mut ledger, &rules, &mut watch).await {
+            Ok((Decisions { mut done, changes, before }, feed, cluster)) => {
+                self.discard_files(done.iter().filter(|done| !done.keeps_files()).map(|done| done.chunk)).await;
+                done.extend(self.publish(&mut ledger, &before, changes, &mut watch).await);
+                (done, feed, cluster)
+            }
+            Err(error) => {
+                self.uploads.discard(|_| true).await;
+                self.target.tidy().await;
+                let error = error.note("Nothing was published.");
+                if self.named.is_empty() {
+                    return Err(error);
+                }
+                (self.named.iter().map(|&chunk| Done::failed(chunk, error.clone())).collect(), None, None)
+            }
+        };
+        self.target.tidy().await;
+
+        watch.step("recording");
+        let mut report = self.record(&mut ledger, done, feed).await;
+        report.cluster = cluster;
+        report.afterwards = report.afterwards.or(self.do_duties(&mut ledger).await.err());
+        Ok(report.timed(watch))
+    }
+
+    /// Stages and guards every chunk. The datasource is not changed.
     async fn prepare(
         &self,
         ledger: &mut Ledger,
         rules: &Rules,
         watch: &mut Stopwatch<'_>,
-    ) -> Result<(Decisions, Option<Feed>)> {
+    ) -> Result<(Decisions, Option<Feed>, Option<Summary>)> {
         watch.step("staging");
-        let (staged, feed) = match self.job.mode {
-            Mode::Replace => (self.stage_replacement().await?, None),
-            Mode::Upsert => self.stage_upsert(ledger).await.map(|(staged, feed)| (staged, Some(feed)))?,
+        let Prepared { staged, feed, clustered } = match self.job.mode {
+            Mode::Replace => self.stage_anew(self.named).await?,
+            Mode::Snapshot => self.stage_snapshot(ledger).await?,
+            Mode::Upsert => self.stage_upsert(ledger).await?,
         };
         watch.step("guarding");
-        Ok((self.decide(ledger, rules, staged).await?, feed))
+        let decisions = self.decide(ledger, rules, staged).await?;
+        if let (Some(job), Some((members, _))) = (self.job.mapping_job(), &clustered) {
+            watch.step("mapping");
+            self.extend_mapping(&job, members).await.map_err(|error| error.context(&job.datasource))?;
+        }
+        Ok((decisions, feed, clustered.map(|(_, summary)| summary)))
+    }
+
+    /// A row must never be served before its group's members are.
+    async fn extend_mapping(&self, job: &Job, members: &[Stored]) -> Result<()> {
+        let run =
+            Run { supplied: members, ..Run::new(job, &[], Options { force: false, ..self.options }, &|_| {}).await? };
+        run.target.check(&[Interval::ETERNITY]).await?;
+        Box::pin(run.ingest()).await?.error().map_or(Ok(()), Err)
     }
 
     /// One record holds the whole outcome. An upsert's chunks, key index and watermark move together or not at all.
@@ -77,7 +100,10 @@ impl Run<'_> {
             |chunk| ledger.chunk(chunk).is_some_and(|chunk| chunk.current.is_some() && chunk.open_tasks.is_empty());
         done.retain(|done| self.named.len() == 1 || done.error().is_none() || !is_untouched(done.chunk));
         let feed = feed.filter(|feed| !done.is_empty() || ledger.feed() != Some(feed));
-        let entries: Vec<Entry> = done.into_iter().flat_map(Done::into_entries).chain(feed.map(Entry::Feed)).collect();
+        let changed = Interval::span(done.iter().filter(|done| done.is_change()).map(|done| done.chunk));
+        let mut entries: Vec<Entry> =
+            done.into_iter().flat_map(Done::into_entries).chain(feed.map(Entry::Feed)).collect();
+        entries.extend(changed.into_iter().flat_map(|span| self.duties(span)));
         if !entries.is_empty()
             && let Err(error) = ledger.append(&self.id, self.now(), Event::Commit(entries)).await
         {

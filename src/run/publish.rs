@@ -76,6 +76,7 @@ impl Run<'_> {
 
     /// Each task's id is in the ledger before Druid hears of it, so that a later run can settle it.
     async fn send(&self, ledger: &mut Ledger, before: &Survey, versions: &[&Staged]) -> Result<()> {
+        self.restage(versions)?;
         self.target.publish(before, versions, async |chunks| self.announce(ledger, chunks).await).await
     }
 
@@ -116,7 +117,6 @@ impl Run<'_> {
     }
 
     async fn republish(&self, ledger: &mut Ledger, Version { number, staged, .. }: Version) -> Result<Version> {
-        self.restage(&staged)?;
         let before = self.target.survey(&[staged.chunk]).await?;
         self.send(ledger, &before, &[&staged]).await?;
         match self.target.verify(&before, &[&staged]).await?.remove(&staged.chunk) {

@@ -9,6 +9,7 @@ use crate::error::{Error, excerpt};
 use crate::interval::Interval;
 use crate::ledger::Entry;
 use crate::progress::{Event, Progress};
+use crate::shape::Summary;
 use crate::version::Version;
 
 pub(super) struct Done {
@@ -38,6 +39,10 @@ impl Done {
 
     pub fn error(&self) -> Option<&Error> {
         if let Ending::Failed { error, .. } = &self.ending { Some(error) } else { None }
+    }
+
+    pub fn is_change(&self) -> bool {
+        matches!(self.ending, Ending::Published(_))
     }
 
     pub fn keeps_files(&self) -> bool {
@@ -77,6 +82,9 @@ pub struct ChunkReport {
     pub outcome: Outcome,
     pub rows: u64,
     pub version: Option<u32>,
+    /// Before they were grouped or clustered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rows_in: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
     #[serde(skip)]
@@ -88,8 +96,11 @@ pub struct Report {
     pub chunks: Vec<ChunkReport>,
     /// The time spent in each step.
     pub seconds: IndexMap<&'static str, f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<Summary>,
+    /// A failure that came after the chunks were dealt with.
     #[serde(skip)]
-    unrecorded: Option<Error>,
+    pub afterwards: Option<Error>,
 }
 
 impl Report {
@@ -109,20 +120,21 @@ impl Report {
                 outcome,
                 rows: version.map_or(0, |version| version.staged.rows()),
                 version: version.map(|version| version.number),
+                rows_in: version.and_then(|version| version.staged.rows_in),
                 digest: version.map(|version| format!("{:032x}", version.staged.digest.stored)),
                 error,
             }
         };
         let mut chunks: Vec<ChunkReport> = done.iter().map(chunk).collect();
         chunks.sort_by_key(|chunk| chunk.interval);
-        Self { chunks, seconds: IndexMap::new(), unrecorded: None }
+        Self { chunks, seconds: IndexMap::new(), cluster: None, afterwards: None }
     }
 
     /// The first chunk's failure, with the messages of any that failed differently.
     pub fn error(&self) -> Option<Error> {
         const SHOWN: usize = 5;
         let mut errors: Vec<&Error> =
-            self.chunks.iter().filter_map(|chunk| chunk.error.as_ref()).chain(&self.unrecorded).collect();
+            self.chunks.iter().filter_map(|chunk| chunk.error.as_ref()).chain(&self.afterwards).collect();
         errors.dedup();
         errors.into_iter().take(SHOWN).cloned().reduce(Error::note)
     }
@@ -132,7 +144,7 @@ impl Report {
         for chunk in self.chunks.iter_mut().filter(|chunk| chunk.error.is_none()) {
             (chunk.outcome, chunk.error) = (Outcome::Failed, Some(error.clone()));
         }
-        self.unrecorded = Some(error);
+        self.afterwards = Some(error);
     }
 
     pub(super) fn timed(self, mut watch: Stopwatch) -> Self {

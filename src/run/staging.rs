@@ -1,4 +1,4 @@
-//! Moving rows from the source, and from earlier versions, into staged files.
+//! Moving rows from the sources, and from earlier versions, into staged files.
 
 use std::collections::HashSet;
 
@@ -6,70 +6,68 @@ use tokio::task::block_in_place;
 
 use super::Run;
 use crate::error::Result;
-use crate::format::Sink;
 use crate::interval::Interval;
+use crate::job::Mode;
 use crate::merge::{Merge, Origin, Provenance, Unsettled};
 use crate::progress::Event;
+use crate::shape;
 use crate::source::{Batch, Reading, Scope};
-use crate::stage::{self, Settings, Stager};
+use crate::stage::{self, Limits, Settings, Stager};
 use crate::threads::{self, Queue};
-use crate::transform::{Stored, Tally};
-use crate::version::{Staged, StagedFile};
+use crate::transform::{Flow, Stored, Tally};
+use crate::version::Staged;
 
-/// Staged files that threads take in turn.
-pub type Files<'a> = Queue<(&'a Staged, &'a StagedFile)>;
-
-pub fn files<'a>(versions: impl Iterator<Item = &'a Staged>) -> Files<'a> {
-    Queue::new(versions.flat_map(|staged| staged.files.iter().map(move |file| (staged, file))).collect())
-}
-
-impl Run<'_> {
-    /// One version for each named chunk, empty ones too.
-    pub(super) async fn stage_replacement(&self) -> Result<Vec<Staged>> {
-        let staged = block_in_place(|| {
-            let reading = Reading::open(self.job, Scope::Chunks(self.named))?;
-            if self.job.key.is_empty() {
-                return self.stage(self.named, reading.readers(), |stager| {
-                    let tally =
-                        reading.read(|feed| stager.collect(|sink| feed(&mut |batch| sink(self.stored(&batch)?))))?;
-                    self.warn_of(tally);
-                    Ok(())
-                });
+impl<'a> Run<'a> {
+    /// Makes a version of each of these chunks, and of any other that gets rows. It blocks.
+    pub(super) fn stage(&self, chunks: &[Interval], rows: Flow) -> Result<Vec<Staged>> {
+        let memory = self.shares().staging;
+        let rows = match self.job.partition_by.is_empty() || !self.target.builds_segments() {
+            true => rows,
+            false => {
+                let limits = Limits::new(memory / threads::count());
+                shape::partition(self.job, rows, self.shares().each, |row_bytes| limits.rows_that_fit(row_bytes))?
             }
-            let merge = self.new_merge();
-            self.read_into(&merge, reading, Origin::Change, None)?;
-            let winners = merge.settle(None)?;
-            if winners.superseded > 0 && self.job.latest_by.is_empty() {
-                self.warn(&format!(
-                    "{} rows were left out for repeating a key; `latest_by` would say which to keep",
-                    winners.superseded
-                ));
-            }
-            self.stage(self.named, threads::count(), |stager| {
-                threads::on_each(threads::count(), || stager.collect(|sink| winners.feed(sink)))
-            })
-        })?;
-        self.uploads.flush().await.map(|()| staged)
-    }
-
-    /// Makes a version of each chunk from the rows that `fill` collects on so many threads. It blocks.
-    pub(super) fn stage(
-        &self,
-        chunks: &[Interval],
-        readers: usize,
-        fill: impl FnOnce(&Stager) -> Result<()>,
-    ) -> Result<Vec<Staged>> {
-        // A merge keeps its rows while they are staged.
-        let memory = self.options.memory / 4 * if self.job.key.is_empty() { 4 } else { 3 };
-        let settings = Settings { run: &self.id, memory, readers, file_rows: self.target.file_rows() };
-        let on_part = |chunk, part| self.target.take(chunk, part);
+        };
+        let settings = Settings { run: &self.id, memory, readers: rows.threads, file_rows: self.target.file_rows() };
+        // Most chunks of a snapshot turn out unchanged, so their segments can wait until they are wanted.
+        let is_wanted = self.job.mode != Mode::Snapshot;
+        let on_part = |chunk, part| if is_wanted { self.target.take(chunk, part) } else { Ok(()) };
         let stager = Stager::new(self.job, chunks, settings, &self.uploads, &on_part);
-        fill(&stager)?;
+        stager.take(rows)?;
         stager.finish()
     }
 
-    pub(super) fn new_merge(&self) -> Merge<'_> {
-        Merge::new(self.job, self.named.len(), self.options.memory / 2)
+    /// A step that holds rows back keeps them while the next one works, so at most two need their memory at once.
+    pub(super) fn shares(&self) -> Shares {
+        let (job, memory) = (self.job, self.options.memory);
+        let holds = [
+            job.transform.is_some(),
+            !job.key.is_empty(),
+            job.group.is_some(),
+            job.cluster.is_some(),
+            !job.partition_by.is_empty(),
+        ];
+        match holds.into_iter().filter(|&holds| holds).count() {
+            0 => Shares { each: memory, staging: memory },
+            1 => Shares { each: memory / 2, staging: memory / 4 * 3 },
+            _ => Shares { each: memory / 3, staging: memory / 3 * 2 },
+        }
+    }
+
+    pub(super) fn open<'r>(&'r self, scope: Scope<'r>) -> Result<Reading<'r>> {
+        Reading::open(self.job, scope, self.shares().each * 2)
+    }
+
+    pub(super) fn new_merge(&self) -> Merge<'a> {
+        Merge::new(self.job, self.named.len(), self.shares().each)
+    }
+
+    pub(super) fn read<'r>(&'r self, reading: Reading<'r>) -> Flow<'r> {
+        Flow::new(reading.readers(), move |drain| {
+            let tally = reading.read(&|pour| drain(&mut |sink| pour(&mut |batch| sink(self.stored(&batch)?))))?;
+            self.warn_of(tally);
+            Ok(())
+        })
     }
 
     /// Reads the source's rows, or only those with certain keys, into a merge. It blocks.
@@ -80,11 +78,11 @@ impl Run<'_> {
         origin: Origin,
         only: Option<&Unsettled>,
     ) -> Result<()> {
-        let tally = reading.read(|feed| {
+        let tally = reading.read(&|pour| {
             merge.write(|writer| {
-                feed(&mut |batch| {
+                pour(&mut |batch| {
                     let stored = self.stored(&batch)?;
-                    let provenance = Provenance::of(&batch.frame, self.job.schema.columns.len(), batch.file)?;
+                    let provenance = Provenance::of(&batch.frame, self.job.pinned.columns.len(), batch.file)?;
                     match only.map(|keys| keys.among(&stored)) {
                         Some(wanted) => writer.push(&stored.filter(&wanted)?, origin, &provenance.filter(&wanted)),
                         None => writer.push(&stored, origin, &provenance),
@@ -96,28 +94,29 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Reads staged files back as the job's fields, until none is left. It blocks.
-    pub(super) fn read_back(&self, files: &Files, sink: Sink) -> Result<()> {
-        while let Some((staged, file)) = files.next() {
-            stage::read(&self.uploads, staged, file, self.job.schema.fields(), sink)?;
-        }
-        Ok(())
-    }
-
-    /// Reads staged files back into a merge. It blocks.
-    pub(super) fn read_back_into(&self, merge: &Merge, files: &Files, origin: Origin) -> Result<()> {
-        threads::on_each(threads::count(), || {
-            merge.write(|writer| {
-                self.read_back(files, &mut |stored| writer.push(&stored, origin, &Provenance::default()))
-            })
+    /// The rows of these versions, as the job's fields.
+    pub(super) fn read_back<'r>(&'r self, versions: impl IntoIterator<Item = &'r Staged>) -> Flow<'r> {
+        let files = versions.into_iter().flat_map(|staged| staged.files.iter().map(move |file| (staged, file)));
+        let files = Queue::new(files.collect());
+        Flow::shared(move |sink| {
+            while let Some((staged, file)) = files.next() {
+                stage::read(&self.uploads, staged, file, self.job.schema.fields(), sink)?;
+            }
+            Ok(())
         })
     }
 
-    /// Gets a version that an earlier run staged ready to be published again.
-    pub(super) fn restage(&self, staged: &Staged) -> Result<()> {
-        let mut files = staged.files.iter().filter(|_| self.target.needs_rows());
+    /// Gives the engine the rows of any of these versions that it has not seen being staged.
+    pub(super) fn restage(&self, versions: &[&Staged]) -> Result<()> {
+        let unseen = versions.iter().filter(|staged| self.target.needs_rows(staged.chunk));
+        let files = Queue::new(unseen.flat_map(|staged| staged.files.iter().map(move |file| (staged, file))).collect());
         block_in_place(|| {
-            files.try_for_each(|file| self.target.take(staged.chunk, stage::read_part(&self.uploads, staged, file)?))
+            threads::on_each(threads::count(), || {
+                while let Some((staged, file)) = files.next() {
+                    self.target.take(staged.chunk, stage::read_part(&self.uploads, staged, file)?)?;
+                }
+                Ok(())
+            })
         })
     }
 
@@ -129,13 +128,15 @@ impl Run<'_> {
 
     fn stored(&self, batch: &Batch) -> Result<Stored> {
         (self.progress)(Event::Rows(batch.frame.height()));
-        Stored::new(&self.job.schema, &batch.frame, batch.file.map(|(name, _)| name))
+        Stored::new(&self.job.pinned, &batch.frame, batch.file.map(|(name, _)| name))
     }
 
     fn warn_of(&self, tally: Tally) {
-        if tally.without_time > 0 {
-            let (rows, time) = (tally.without_time, &self.job.schema.time().name);
-            self.warn(&format!("{rows} rows of the source have a null `{time}`, and so belong to no chunk"));
+        if let Some(time) = self.job.pinned.time().filter(|_| tally.without_time > 0) {
+            self.warn(&format!(
+                "{} rows of the source have a null `{}`, and so belong to no chunk",
+                tally.without_time, time.name
+            ));
         }
         for (column, values) in tally.nulled {
             self.warn(&format!("{values} invalid values of `{column}` became null"));
@@ -145,4 +146,11 @@ impl Run<'_> {
     pub(super) fn warn(&self, message: &str) {
         (self.progress)(Event::Warning(message));
     }
+}
+
+/// Of `--memory`.
+pub struct Shares {
+    /// For each step that holds rows back.
+    pub each: usize,
+    pub staging: usize,
 }

@@ -5,36 +5,35 @@ use std::collections::{BTreeSet, HashMap};
 use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
-use super::Run;
-use super::staging::files;
-use crate::error::{Error, Result};
-use crate::interval::{Interval, MAX_CHUNKS};
-use crate::job::Origin as Source;
+use super::{Prepared, Run};
+use crate::error::Result;
+use crate::interval::{Interval, MAX_CHUNKS, too_many_chunks};
 use crate::ledger::Ledger;
 use crate::merge::{KeyFilter, Maps, Merge, Origin, Provenance};
 use crate::schema::Type;
-use crate::source::{Reading, Scope};
-use crate::stage::Stager;
+use crate::source::Scope;
 use crate::threads;
+use crate::transform::{Drain, Flow};
 use crate::version::{Feed, Staged, Version};
 
 impl Run<'_> {
     /// A new version of each touched chunk, and the feed that goes with them.
-    pub(super) async fn stage_upsert(&self, ledger: &mut Ledger) -> Result<(Vec<Staged>, Feed)> {
+    pub(super) async fn stage_upsert(&self, ledger: &mut Ledger) -> Result<Prepared> {
         let mut feed = self.feed(ledger).await?;
         let staged = block_in_place(|| self.merge(ledger, &mut feed))?;
         self.uploads.flush().await?;
-        Ok((staged, feed))
+        Ok(Prepared { staged, feed: Some(feed), clustered: None })
     }
 
     fn merge(&self, ledger: &Ledger, feed: &mut Feed) -> Result<Vec<Staged>> {
         let merge = self.new_merge();
-        let repaired = match &self.job.source.origin {
-            _ if self.named.is_empty() => self.read_changes(&merge, feed).map(|()| &[][..])?,
-            Source::Sql(_) => self.read_repair(&merge, ledger, feed).map(|()| self.named)?,
-            // Files are gone or applied, so the staged rows are the truth.
-            Source::Files(_) => &[],
-        };
+        // With files, the staged rows are the truth, so a repair has nothing to read.
+        let repaired = if self.job.sources.iter().any(|source| source.sql().is_some()) { self.named } else { &[] };
+        if self.named.is_empty() {
+            self.read_changes(&merge, feed)?;
+        } else if !repaired.is_empty() {
+            self.read_repair(&merge, ledger, feed)?;
+        }
 
         let (starts, filter) = merge.touched(self.locations(feed)?)?;
         // What a failed run may have published is put right too.
@@ -43,18 +42,14 @@ impl Run<'_> {
         let touched: Vec<Interval> =
             touched.chain(unverified).chain(self.named.iter().copied()).collect::<BTreeSet<_>>().into_iter().collect();
         if touched.len() > MAX_CHUNKS {
-            return Err(Error::data(format!(
-                "the changes touch {} chunks, and a run takes {MAX_CHUNKS}",
-                touched.len()
-            ))
-            .note("Check the time column, or use a coarser granularity."));
+            return Err(too_many_chunks());
         }
         let unread: Vec<Interval> =
             touched.iter().copied().filter(|chunk| repaired.binary_search(chunk).is_err()).collect();
         let current = self.mergeable(ledger, &unread)?;
 
-        self.stage(&touched, threads::count(), |stager| {
-            self.sift(&current, &filter, &merge, stager)?;
+        let rows = Flow::new(threads::count(), |drain| {
+            self.sift(&current, &filter, &merge, drain)?;
             drop(filter);
             let mut maps = Maps { locations: self.locations(feed)?, deleted: self.map(&feed.deleted)? };
             let winners = merge.settle(Some(&mut maps))?;
@@ -67,8 +62,9 @@ impl Run<'_> {
                     winners.updates_of_unknown_keys
                 ));
             }
-            threads::on_each(threads::count(), || stager.collect(|sink| winners.feed(sink)))
-        })
+            winners.flow().drain(drain)
+        });
+        self.stage(&touched, rows)
     }
 
     /// Sends the staged rows that changes may affect to the merge, and all the others straight on.
@@ -77,13 +73,12 @@ impl Run<'_> {
         current: &HashMap<Interval, Version>,
         filter: &KeyFilter,
         merge: &Merge,
-        stager: &Stager,
+        drain: Drain,
     ) -> Result<()> {
-        let files = files(current.values().map(|version| &version.staged));
-        threads::on_each(threads::count(), || {
+        self.read_back(current.values().map(|version| &version.staged)).drain(|pour| {
             merge.write(|writer| {
-                stager.collect(|sink| {
-                    self.read_back(&files, &mut |stored| {
+                drain(&mut |sink| {
+                    pour(&mut |stored| {
                         let may_change = filter.may_change(&stored);
                         writer.push(&stored.filter(&may_change)?, Origin::Stored, &Provenance::default())?;
                         sink(stored.filter(&!&may_change)?)
@@ -95,9 +90,9 @@ impl Run<'_> {
 
     /// Reads the named chunks from the database and from their staged files, and looks up the keys that differ.
     fn read_repair(&self, merge: &Merge, ledger: &Ledger, feed: &Feed) -> Result<()> {
-        self.read_into(merge, Reading::open(self.job, Scope::Chunks(self.named))?, Origin::Repair, None)?;
+        self.read_into(merge, self.open(Scope::Chunks(self.named))?, Origin::Repair, None)?;
         let current = self.mergeable(ledger, self.named)?;
-        self.read_back_into(merge, &files(current.values().map(|version| &version.staged)), Origin::Suspect)?;
+        merge.take(self.read_back(current.values().map(|version| &version.staged)), Origin::Suspect)?;
 
         let (Some(locations), Some(repaired)) = (self.locations(feed)?, Interval::span(self.named.iter().copied()))
         else {
@@ -114,11 +109,9 @@ impl Run<'_> {
             .iter()
             .copied()
             .find(|&column| matches!(schema.columns[column].pinned, Type::Long | Type::String));
-        let scope = column.map_or(Scope::All, |column| Scope::Keys {
-            column,
-            values: unsettled.values(schema.fields_of(column).start),
-        });
-        self.read_into(merge, Reading::open(self.job, scope)?, Origin::Repair, Some(&unsettled))
+        let values = column.map(|column| unsettled.values(schema.fields_of(column).start)).unwrap_or_default();
+        let scope = column.map_or(Scope::All, |column| Scope::Keys { column, values: &values });
+        self.read_into(merge, self.open(scope)?, Origin::Repair, Some(&unsettled))
     }
 
     /// The current versions of these chunks, unless reading them as the job's fields would lose a column.

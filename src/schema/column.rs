@@ -38,6 +38,11 @@ impl Column {
             position: 0,
         }
     }
+
+    /// Its name and type, without its rules for reading a source.
+    pub fn plain(&self) -> Self {
+        Self { load: self.load, index: self.index, ..Self::new(&self.name, self.pinned) }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

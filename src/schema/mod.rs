@@ -7,15 +7,18 @@ use serde::{Deserialize, Serialize};
 
 pub use column::{Column, DecimalForm, OnInvalid, Op, TimeFormat, Type};
 
+use crate::error::nearest;
+
 pub const TIME_FIELD: &str = "__time";
 /// Names the file that a row came from, so that a file which arrives late still takes its place in the order.
 pub const FILE_FIELD: &str = "__file";
 
-/// A job's columns. The time column is first; the others keep the job's order.
+/// A job's columns. The time column, if there is one, is first; the others keep the job's order.
 #[derive(Debug, Clone)]
 pub struct Schema {
     pub columns: Vec<Column>,
     pub zone: Tz,
+    pub has_time: bool,
     fields: Vec<Field>,
 }
 
@@ -40,11 +43,16 @@ pub struct Field {
 }
 
 impl Schema {
-    pub fn new(columns: Vec<Column>, zone: Tz) -> Self {
-        let mut fields: Vec<Field> =
-            columns.iter().flat_map(|column| [Some(column.field()), column.micros_field()]).flatten().collect();
+    pub fn new(columns: Vec<Column>, zone: Tz, has_time: bool) -> Self {
+        let stand_in = (!has_time).then(|| Column::new(TIME_FIELD, Type::Long).field());
+        let own = columns.iter().flat_map(|column| [Some(column.field()), column.micros_field()]).flatten();
+        let mut fields: Vec<Field> = stand_in.into_iter().chain(own).collect();
         fields[0].name = TIME_FIELD.to_owned();
-        Self { columns, zone, fields }
+        Self { columns, zone, has_time, fields }
+    }
+
+    pub fn timeless(columns: Vec<Column>, zone: Tz) -> Self {
+        Self::new(columns, zone, false)
     }
 
     /// Adds [`FILE_FIELD`] as the last field.
@@ -60,12 +68,33 @@ impl Schema {
     /// The positions of the fields that hold a column.
     pub fn fields_of(&self, column: usize) -> std::ops::Range<usize> {
         let width = |column: &Column| 1 + usize::from(column.pinned == Type::Timestamp);
-        let start = self.columns[..column].iter().map(width).sum();
+        let start = usize::from(!self.has_time) + self.columns[..column].iter().map(width).sum::<usize>();
         start..start + width(&self.columns[column])
     }
 
-    pub fn time(&self) -> &Column {
-        &self.columns[0]
+    pub fn time(&self) -> Option<&Column> {
+        self.columns.first().filter(|_| self.has_time)
+    }
+
+    pub fn is_time(&self, column: usize) -> bool {
+        self.has_time && column == 0
+    }
+
+    pub fn time_format(&self) -> Option<&TimeFormat> {
+        self.time()?.format.as_ref()
+    }
+
+    /// The zone in which a date of this column begins.
+    pub fn zone_of(&self, column: usize) -> Tz {
+        if self.is_time(column) { self.zone } else { Tz::UTC }
+    }
+
+    /// The position of a column, or why there is none.
+    pub fn position(&self, name: &str) -> Result<usize, String> {
+        self.columns.iter().position(|column| column.name == name).ok_or_else(|| {
+            let meant = nearest(name, self.columns.iter().map(|column| column.name.as_str())).unwrap_or_default();
+            format!("`{name}` is not among the columns; did you mean `{meant}`?")
+        })
     }
 
     /// Every field of a staged file, `__time` first.

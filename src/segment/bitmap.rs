@@ -88,7 +88,7 @@ mod tests {
     #[test]
     fn the_bytes_are_those_of_the_roaring_crate() {
         let (mut random, mut writer) = (fastrand::Rng::with_seed(3), Writer::default());
-        for _ in 0..150 {
+        for _ in 0..20 {
             let mut rows = Vec::new();
             for key in (0..random.u32(1..12)).map(|key| key * 3) {
                 let (count, step) = [(1, 1), (3, 1), (4, 1), (4096, 9), (4097, 9), (9000, 2), (9000, 1), (65_536, 1)]

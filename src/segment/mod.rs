@@ -8,6 +8,7 @@ mod bitmap;
 mod blocks;
 mod indexed;
 mod numbers;
+mod range;
 mod strings;
 
 use serde_json::{Value, json};
@@ -17,6 +18,7 @@ use crate::interval::Interval;
 use crate::part::{Part, Values};
 use crate::schema::{Kind, TIME_FIELD};
 use archive::Archive;
+pub use range::bounds;
 
 pub struct Segment {
     /// In pieces of the size that was asked for, and a last one.

@@ -1,4 +1,4 @@
-//! SQLite: one read-only connection, in one transaction.
+//! SQLite: one connection, in one read-only transaction.
 
 use std::cmp::Ordering;
 use std::iter::once;
@@ -11,6 +11,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::types::ValueRef;
 use rusqlite::{ErrorCode, OpenFlags};
 
+use super::hooks::Hooks;
 use super::sql::{self, Template};
 use super::{Batch, Connection, Opened, Request, Sink, Statement};
 use crate::error::{Error, Result, excerpt};
@@ -22,16 +23,21 @@ use crate::transform::{Pinner, Scalar, Window, instant_of};
 /// SQLite has no time type. Text that is compared under this collation is compared as the time it spells.
 const TIME_COLLATION: &str = "segmill_time";
 
-struct Sqlite {
+pub struct Sqlite {
     connection: rusqlite::Connection,
     /// Text that a bound was compared with and that is no time. A collation cannot fail a query itself.
     incomparable: Arc<OnceLock<Error>>,
+    /// Set once its `after` hook is owed.
+    hooks: Option<(Hooks, Schema)>,
 }
 
 pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
     // SQLite has no clock of its own, and does not show its open transactions.
     let settled_until = Some(chrono::Utc::now().timestamp_millis());
-    let sqlite = Sqlite::open(path, request.pinned)?;
+    let mut sqlite = Sqlite::open(path, request.pinned, !request.hooks.is_empty())?;
+    sqlite.hooks = Some((request.hooks.clone(), request.pinned.clone()));
+    request.hooks.run_before(|instant| literal(instant, request.pinned), |sql| sqlite.execute(sql))?;
+    sqlite.execute("PRAGMA query_only = ON; BEGIN")?;
     let sources = match &source.relation {
         Relation::Table(table) => vec![(format!("SELECT * FROM {}", sql::quote(table)), request.window())],
         Relation::Query(query) => {
@@ -61,8 +67,8 @@ pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
     })
 }
 
-fn literal(millis: i64, schema: &Schema) -> String {
-    match schema.time().format {
+pub fn literal(millis: i64, schema: &Schema) -> String {
+    match schema.time_format() {
         Some(TimeFormat::Epoch { unit_micros }) => format!("({})", millis * 1000 / unit_micros),
         _ => format!("('{}' COLLATE {TIME_COLLATION})", iso(millis)),
     }
@@ -70,7 +76,7 @@ fn literal(millis: i64, schema: &Schema) -> String {
 
 /// Times such as 2026030110 may be held as integers, which SQLite ranks below all text without consulting a collation.
 fn refuse_digit_patterns(schema: &Schema) -> Result<()> {
-    let Some(TimeFormat::Pattern { text, items }) = &schema.time().format else { return Ok(()) };
+    let Some(TimeFormat::Pattern { text, items }) = schema.time_format() else { return Ok(()) };
     let mut sample = String::new();
     let written = DateTime::UNIX_EPOCH.format_with_items(items.iter()).write_to(&mut sample);
     if written.is_ok() && sample.parse::<f64>().is_ok() {
@@ -83,15 +89,16 @@ fn refuse_digit_patterns(schema: &Schema) -> Result<()> {
 }
 
 impl Sqlite {
-    fn open(path: &Path, schema: &Schema) -> Result<Self> {
-        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    pub fn open(path: &Path, schema: &Schema, may_write: bool) -> Result<Self> {
+        let access = if may_write { OpenFlags::SQLITE_OPEN_READ_WRITE } else { OpenFlags::SQLITE_OPEN_READ_ONLY };
+        let flags = access | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let connection = rusqlite::Connection::open_with_flags(path, flags).map_err(failure)?;
         connection.busy_timeout(Duration::from_secs(30)).map_err(failure)?;
         // Otherwise a misspelt "column" is taken for a string, and loads as one.
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_DQS_DML, false).map_err(failure)?;
 
         let incomparable = Arc::new(OnceLock::new());
-        let (noted, format, zone) = (incomparable.clone(), schema.time().format.clone(), schema.zone);
+        let (noted, format, zone) = (incomparable.clone(), schema.time_format().cloned(), schema.zone);
         let instant = move |text: &str| {
             let value = Scalar::Text(text);
             let instant = instant_of(&value, format.as_ref(), zone).or_else(|_| instant_of(&value, None, zone));
@@ -101,8 +108,20 @@ impl Sqlite {
         };
         let compare = move |a: &str, b: &str| -> Ordering { instant(a).cmp(&instant(b)) };
         connection.create_collation(TIME_COLLATION, compare).map_err(failure)?;
-        connection.execute_batch("BEGIN").map_err(failure)?;
-        Ok(Self { connection, incomparable })
+        Ok(Self { connection, incomparable, hooks: None })
+    }
+
+    pub fn execute(&self, sql: &str) -> Result<()> {
+        self.connection.execute_batch(sql).map_err(failure)
+    }
+}
+
+impl Drop for Sqlite {
+    fn drop(&mut self) {
+        let Some((hooks, schema)) = self.hooks.take() else { return };
+        // It fails only if no transaction was begun.
+        self.execute("PRAGMA query_only = OFF; ROLLBACK").ok();
+        hooks.run_after(|instant| literal(instant, &schema), |sql| self.execute(sql));
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::error::Result;
-use crate::interval::Interval;
+use crate::interval::{Calendar, Chunks, Interval, MAX_CHUNKS, too_many_chunks};
 use crate::schema::Schema;
 use crate::transform::{PartBuilder, Pinner, Stored};
 
@@ -28,6 +28,11 @@ impl Limits {
         Self { bytes: (reader_memory / 100 * 36).min(Self::MAX_BYTES) }
     }
 
+    /// How many rows of so many bytes each fit in a part, with room to spare.
+    pub fn rows_that_fit(self, row_bytes: f64) -> usize {
+        ((self.bytes as f64 / row_bytes) as usize).min(Self::MAX_ROWS) / 6 * 5
+    }
+
     pub fn exceeded_by<'b>(self, builders: &[&PartBuilder<'b>]) -> bool {
         let total =
             |measure: fn(&PartBuilder<'b>) -> usize| builders.iter().map(|builder| measure(builder)).sum::<usize>();
@@ -39,39 +44,31 @@ impl Limits {
 
 pub struct Cutter<'a> {
     schema: &'a Schema,
-    chunks: &'a [Interval],
+    chunks: Chunks,
     limits: Limits,
-    /// By position in `chunks`.
-    open: BTreeMap<usize, PartBuilder<'a>>,
+    open: BTreeMap<Interval, PartBuilder<'a>>,
     open_bytes: usize,
 }
 
 impl<'a> Cutter<'a> {
-    pub fn new(schema: &'a Schema, chunks: &'a [Interval], limits: Limits) -> Self {
-        Self { schema, chunks, limits, open: BTreeMap::new(), open_bytes: 0 }
+    pub fn new(schema: &'a Schema, calendar: Calendar, limits: Limits) -> Self {
+        Self { schema, chunks: Chunks::new(calendar), limits, open: BTreeMap::new(), open_bytes: 0 }
     }
 
-    /// Takes rows that all lie in the chunks, and hands each part that is now full to `emit`.
-    pub fn push(&mut self, stored: &Stored, emit: &impl Fn(usize, PartBuilder<'a>) -> Result<()>) -> Result<()> {
-        let chunk_of = |time: i64| {
-            let position = self.chunks.partition_point(|chunk| chunk.end <= time);
-            assert!(
-                self.chunks.get(position).is_some_and(|chunk| chunk.holds(time)),
-                "a row lies in none of the chunks"
-            );
-            position
-        };
-        let Some(first) = stored.times().first().map(|&time| chunk_of(time)) else { return Ok(()) };
-        if stored.times().iter().all(|&time| self.chunks[first].holds(time)) {
+    /// Takes rows, and hands each part that is now full to `emit`.
+    pub fn push(&mut self, stored: &Stored, emit: &impl Fn(Interval, PartBuilder<'a>) -> Result<()>) -> Result<()> {
+        let Some(first) = stored.times().first().map(|&time| self.chunks.of(time)) else { return Ok(()) };
+        if stored.times().iter().all(|&time| first.holds(time)) {
             self.append(first, stored, None, emit)?;
         } else {
-            let mut rows_by_chunk = BTreeMap::<usize, Vec<usize>>::new();
-            stored
-                .times()
-                .iter()
-                .enumerate()
-                .for_each(|(row, &time)| rows_by_chunk.entry(chunk_of(time)).or_default().push(row));
+            let mut rows_by_chunk = BTreeMap::<Interval, Vec<usize>>::new();
+            for (row, &time) in stored.times().iter().enumerate() {
+                rows_by_chunk.entry(self.chunks.of(time)).or_default().push(row);
+            }
             rows_by_chunk.iter().try_for_each(|(&chunk, rows)| self.append(chunk, stored, Some(rows), emit))?;
+        }
+        if self.open.len() > MAX_CHUNKS {
+            return Err(too_many_chunks());
         }
         while self.open_bytes > self.limits.bytes
             && let Some((&largest, _)) = self.open.iter().max_by_key(|(_, builder)| builder.bytes())
@@ -81,16 +78,16 @@ impl<'a> Cutter<'a> {
         Ok(())
     }
 
-    pub fn into_rest(self) -> BTreeMap<usize, PartBuilder<'a>> {
+    pub fn into_rest(self) -> BTreeMap<Interval, PartBuilder<'a>> {
         self.open
     }
 
     fn append(
         &mut self,
-        chunk: usize,
+        chunk: Interval,
         stored: &Stored,
         rows: Option<&[usize]>,
-        emit: &impl Fn(usize, PartBuilder<'a>) -> Result<()>,
+        emit: &impl Fn(Interval, PartBuilder<'a>) -> Result<()>,
     ) -> Result<()> {
         self.open_bytes -= self.open.get(&chunk).map_or(0, PartBuilder::bytes);
         let is_alone = self.open.len() == 1;
@@ -104,7 +101,7 @@ impl<'a> Cutter<'a> {
         if self.limits.exceeded_by(&[builder]) { self.close(chunk, emit) } else { Ok(()) }
     }
 
-    fn close(&mut self, chunk: usize, emit: &impl Fn(usize, PartBuilder<'a>) -> Result<()>) -> Result<()> {
+    fn close(&mut self, chunk: Interval, emit: &impl Fn(Interval, PartBuilder<'a>) -> Result<()>) -> Result<()> {
         let builder = self.open.remove(&chunk).expect("the chunk is open");
         self.open_bytes -= builder.bytes();
         emit(chunk, builder)

@@ -12,16 +12,17 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
 use crate::figures::{Digest, Figures};
-use crate::format::{self, Sink};
-use crate::interval::Interval;
+use crate::format;
+use crate::interval::{Interval, MAX_CHUNKS, too_many_chunks};
 use crate::job::Job;
 use crate::part::Part;
 use crate::schema::Field;
 use crate::store::Uploads;
 use crate::threads;
-use crate::transform::PartBuilder;
+use crate::transform::{Flow, PartBuilder, Pour, Sink};
 use crate::version::{Staged, StagedFile};
-use cutter::{Cutter, Limits};
+use cutter::Cutter;
+pub use cutter::Limits;
 
 /// A reader's last rows of a chunk wait for the other readers' if they are fewer, so small chunks get one file.
 const LEAST_ROWS_ALONE: usize = 250_000;
@@ -40,39 +41,42 @@ pub struct Settings<'a> {
 /// Stages the chunks of one run, from several readers at once. Its calls block.
 pub struct Stager<'a> {
     job: &'a Job,
-    chunks: &'a [Interval],
     settings: Settings<'a>,
     uploads: &'a Uploads,
     on_part: OnPart<'a>,
     files_begun: AtomicUsize,
-    staged: Mutex<Vec<Staged>>,
-    leftovers: Mutex<BTreeMap<usize, Vec<PartBuilder<'a>>>>,
+    staged: Mutex<BTreeMap<Interval, Staged>>,
+    leftovers: Mutex<BTreeMap<Interval, Vec<PartBuilder<'a>>>>,
 }
 
 impl<'a> Stager<'a> {
+    /// Each of `chunks` gets a version even if it gets no rows.
     pub fn new(
         job: &'a Job,
-        chunks: &'a [Interval],
+        chunks: &[Interval],
         settings: Settings<'a>,
         uploads: &'a Uploads,
         on_part: OnPart<'a>,
     ) -> Self {
-        let staged = Mutex::new(
-            chunks.iter().map(|&chunk| Staged::empty(chunk, job.schema.fields().to_vec(), job.format)).collect(),
-        );
-        Self { job, chunks, settings, uploads, on_part, files_begun: 0.into(), staged, leftovers: Mutex::default() }
+        let staged = Mutex::new(chunks.iter().map(|&chunk| (chunk, empty(job, chunk))).collect());
+        Self { job, settings, uploads, on_part, files_begun: 0.into(), staged, leftovers: Mutex::default() }
+    }
+
+    pub fn take(&self, flow: Flow) -> Result<()> {
+        let least_rows_alone = if flow.is_cut { 0 } else { LEAST_ROWS_ALONE };
+        flow.drain(|pour| self.collect(pour, least_rows_alone))
     }
 
     /// Stages one reader's rows. A full part is encoded on another thread while the next one fills.
-    pub fn collect(&self, feed: impl FnOnce(Sink) -> Result<()>) -> Result<()> {
-        let mut cutter = Cutter::new(&self.job.schema, self.chunks, self.limits());
+    fn collect(&self, pour: Pour, least_rows_alone: usize) -> Result<()> {
+        let mut cutter = Cutter::new(&self.job.schema, self.job.calendar, self.limits());
         let (full, to_encode) = mpsc::sync_channel(0);
         thread::scope(|scope| {
             let encoder = scope.spawn(|| to_encode.into_iter().try_for_each(|(chunk, rows)| self.write(chunk, rows)));
             let encode = move |chunk, rows| full.send((chunk, rows)).map_err(|_| Error::bug("the encoder stopped"));
-            let read = feed(&mut |stored| cutter.push(&stored, &encode)).and_then(|()| {
+            let read = pour(&mut |stored| cutter.push(&stored, &encode)).and_then(|()| {
                 for (chunk, rows) in cutter.into_rest() {
-                    if rows.rows() < LEAST_ROWS_ALONE {
+                    if rows.rows() < least_rows_alone {
                         self.leftovers.lock().expect("no holder panics").entry(chunk).or_default().push(rows);
                     } else {
                         encode(chunk, rows)?;
@@ -102,20 +106,25 @@ impl<'a> Stager<'a> {
             Ok::<_, Error>(())
         };
         threads::on_each(self.settings.readers, write_leftovers)?;
-        Ok(self.staged.into_inner().expect("no holder panics"))
+        let staged = self.staged.into_inner().expect("no holder panics");
+        if staged.len() > MAX_CHUNKS { Err(too_many_chunks()) } else { Ok(staged.into_values().collect()) }
     }
 
     fn limits(&self) -> Limits {
         Limits::new(self.settings.memory / self.settings.readers)
     }
 
-    fn write(&self, chunk: usize, rows: PartBuilder) -> Result<()> {
+    fn write(&self, chunk: Interval, rows: PartBuilder) -> Result<()> {
         let (part, slices) = rows.finish_in_files(self.settings.file_rows);
-        let files =
-            slices.into_iter().map(|rows| self.write_file(self.chunks[chunk], &part, rows)).collect::<Result<_>>()?;
+        let files = slices.into_iter().map(|rows| self.write_file(chunk, &part, rows)).collect::<Result<_>>()?;
         let (figures, digest) = (Figures::of(&part), Digest::of(&part));
-        self.staged.lock().expect("no holder panics")[chunk].add(files, figures, digest);
-        (self.on_part)(self.chunks[chunk], part)
+        self.staged
+            .lock()
+            .expect("no holder panics")
+            .entry(chunk)
+            .or_insert_with(|| empty(self.job, chunk))
+            .add(files, figures, digest);
+        (self.on_part)(chunk, part)
     }
 
     fn write_file(&self, chunk: Interval, part: &Part, rows: Range<usize>) -> Result<StagedFile> {
@@ -125,6 +134,11 @@ impl<'a> Stager<'a> {
         let (bytes, checksum) = upload.finish()?;
         Ok(StagedFile { key, rows: rows.len() as u64, bytes, checksum: format!("{checksum:016x}") })
     }
+}
+
+/// The version that has no rows.
+pub fn empty(job: &Job, chunk: Interval) -> Staged {
+    Staged::empty(chunk, job.schema.fields().to_vec(), job.format)
 }
 
 /// Where one run keeps one chunk's files.

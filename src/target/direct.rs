@@ -30,6 +30,7 @@ pub struct Direct {
     deep: Uploads,
     datasource: String,
     run: String,
+    partition_by: Vec<String>,
     segments_begun: AtomicUsize,
     built: Mutex<HashMap<Interval, Vec<Built>>>,
     /// Files that Druid has, or may have, and so must never be deleted here.
@@ -40,6 +41,8 @@ pub struct Direct {
 struct Built {
     key: String,
     bytes: u64,
+    /// Its range of `partition_by`.
+    bounds: [Vec<Option<String>>; 2],
 }
 
 impl Direct {
@@ -51,6 +54,7 @@ impl Direct {
             deep: Uploads::new(&Store::open(location).await, memory),
             datasource: job.datasource.clone(),
             run: run.to_owned(),
+            partition_by: job.partition_fields(),
             segments_begun: 0.into(),
             built: Mutex::default(),
             offered: Mutex::default(),
@@ -72,16 +76,20 @@ impl Direct {
     }
 
     pub fn build(&self, chunk: Interval, part: Part) -> Result<()> {
+        let bounds = segment::bounds(&part, &self.partition_by);
         let segment = segment::write(part, chunk, PIECE_BYTES)?;
         let key = self.key(chunk, self.segments_begun.fetch_add(1, Ordering::Relaxed));
         self.deep.put_zip(&key, segment.zip)?;
-        self.built
-            .lock()
-            .expect("no holder panics")
-            .entry(chunk)
-            .or_default()
-            .push(Built { key, bytes: segment.bytes });
+        self.built.lock().expect("no holder panics").entry(chunk).or_default().push(Built {
+            key,
+            bytes: segment.bytes,
+            bounds,
+        });
         Ok(())
+    }
+
+    pub fn has_built(&self, chunk: Interval) -> bool {
+        self.built.lock().expect("no holder panics").contains_key(&chunk)
     }
 
     /// Druid deletes a local segment's whole folder, so each has its own.
@@ -100,7 +108,8 @@ impl Direct {
         self.deep.flush().await?;
         let take =
             |staged: &&Staged| self.built.lock().expect("no holder panics").remove(&staged.chunk).unwrap_or_default();
-        let built: Vec<Vec<Built>> = versions.iter().map(take).collect();
+        let mut built: Vec<Vec<Built>> = versions.iter().map(take).collect();
+        built.iter_mut().for_each(|built| built.sort_by(|a, b| a.bounds.cmp(&b.bounds)));
         // A chunk with no segments gets a tombstone, so a missing one must not pass for that.
         if versions.iter().zip(&built).any(|(staged, built)| staged.files.len() != built.len()) {
             return Err(Error::bug("a staged file has no segment"));
@@ -150,7 +159,7 @@ impl Direct {
     }
 
     pub fn preview(&self, version: &Staged) -> Value {
-        let built = [Built { key: self.key(version.chunk, 0), bytes: 0 }];
+        let built = [Built { key: self.key(version.chunk, 0), bytes: 0, bounds: Default::default() }];
         json!({"type": "segmentTransactionalInsert", "segments": self.descriptors(version, &built, "LOCK_VERSION")})
     }
 
@@ -173,18 +182,25 @@ impl Direct {
         if built.is_empty() {
             return vec![descriptor(json!({"type": "tombstone"}), json!({"type": "tombstone"}), 1)];
         }
-        let segment = |(number, Built { key, bytes }): (usize, &Built)| {
+        let segment = |(number, Built { key, bytes, bounds: [start, end] }): (usize, &Built)| {
             let load_spec = match self.deep.store().address(key) {
                 Address::Path(path) => json!({"type": "local", "path": path.display().to_string()}),
                 Address::Object { bucket, key } => {
                     json!({"type": "s3_zip", "bucket": bucket, "key": key, "S3Schema": "s3n"})
                 }
             };
-            descriptor(
-                load_spec,
-                json!({"type": "numbered", "partitionNum": number, "partitions": built.len()}),
-                *bytes,
-            )
+            let shard_spec = match self.partition_by.is_empty() {
+                true => json!({"type": "numbered", "partitionNum": number, "partitions": built.len()}),
+                false => json!({
+                    "type": "range",
+                    "dimensions": self.partition_by,
+                    "start": start,
+                    "end": end,
+                    "partitionNum": number,
+                    "numCorePartitions": built.len(),
+                }),
+            };
+            descriptor(load_spec, shard_spec, *bytes)
         };
         built.iter().enumerate().map(segment).collect()
     }

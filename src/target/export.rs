@@ -8,9 +8,9 @@ use tokio::runtime::Handle;
 use super::{Survey, Target};
 use crate::error::{Error, Result};
 use crate::figures::Figures;
-use crate::format::Sink;
 use crate::interval::Interval;
 use crate::schema::{Field, Kind};
+use crate::transform::Sink;
 use crate::transform::{Cell, Stored, StoredColumn};
 use crate::version::{Staged, Version};
 
@@ -84,7 +84,9 @@ impl Export<'_> {
             self.fields.iter().filter(|field| field.loaded).map(|field| field.name.as_str()).collect();
         for (chunk, figures) in &self.figures {
             let pages = figures.rows.div_ceil(ROWS_PER_QUERY) as i64;
-            let cut = |page: i64| chunk.start + chunk.length() * page / pages;
+            let extent = Handle::current().block_on(self.target.druid.extent(*chunk))?.unwrap_or(*chunk);
+            let cut =
+                |page: i64| extent.start + (i128::from(extent.length()) * i128::from(page) / i128::from(pages)) as i64;
             for page in 0..pages {
                 let scan = Handle::current()
                     .block_on(self.target.druid.scan(Interval { start: cut(page), end: cut(page + 1) }, &names))?;

@@ -23,6 +23,8 @@ const DEFAULT_WORKERS: usize = 2;
 
 pub struct Indexer {
     pub store: Store,
+    pub partition_by: Vec<String>,
+    pub segment_rows: usize,
 }
 
 impl Indexer {
@@ -131,6 +133,13 @@ impl Indexer {
             "indexSpecForIntermediatePersists": {"dimensionCompression": "uncompressed", "metricCompression": "none"},
         });
         merge(&mut spec["tuningConfig"], tuning);
+        if !self.partition_by.is_empty() {
+            let ranges = json!({"type": "range", "partitionDimensions": self.partition_by, "targetRowsPerSegment": self.segment_rows});
+            // This flag only turns on the shuffle. Rows are still not rolled up.
+            let tuning =
+                json!({"partitionsSpec": ranges, "forceGuaranteedRollup": true, "totalNumMergeTasks": subtasks});
+            merge(&mut spec["tuningConfig"], tuning);
+        }
     }
 }
 

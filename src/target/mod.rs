@@ -46,7 +46,11 @@ enum Builder {
 impl Target {
     pub async fn new(job: &Job, store: &Store, run: &str, memory: usize) -> Result<Self> {
         let builder = match job.engine {
-            Engine::Indexer => Builder::Indexer(Indexer { store: store.clone() }),
+            Engine::Indexer => Builder::Indexer(Indexer {
+                store: store.clone(),
+                partition_by: job.partition_fields(),
+                segment_rows: job.segment_rows,
+            }),
             Engine::Direct => Builder::Direct(Box::new(Direct::new(job, run, memory).await?)),
         };
         Ok(Self { druid: Druid::new(&job.druid, &job.datasource)?, builder })
@@ -60,9 +64,14 @@ impl Target {
         }
     }
 
-    /// Whether publishing needs the rows themselves, through [`Self::take`], and not only their files.
-    pub fn needs_rows(&self) -> bool {
+    /// Whether each staged file becomes one segment.
+    pub fn builds_segments(&self) -> bool {
         matches!(self.builder, Builder::Direct(_))
+    }
+
+    /// Whether publishing this chunk still needs its rows, through [`Self::take`], and not only their files.
+    pub fn needs_rows(&self, chunk: Interval) -> bool {
+        matches!(&self.builder, Builder::Direct(direct) if !direct.has_built(chunk))
     }
 
     /// Offers the rows of a staged file. It blocks.

@@ -83,7 +83,7 @@ impl Target {
         for (chunk, Waiting { segments, .. }) in waiting {
             let late =
                 format!("the Broker did not answer from the new segments within {:?}", self.druid.config.load_timeout);
-            let verdict = match self.needs_rows() && !self.druid.is_loaded(chunk, false).await? {
+            let verdict = match self.builds_segments() && !self.druid.is_loaded(chunk, false).await? {
                 // Druid's own tasks write where it can read, so their segments are only late.
                 true => Verdict::NeverLoaded(segments),
                 false => Verdict::Unknown(Error::unavailable(late).note("Check Druid's Historicals, then run again.")),

@@ -164,7 +164,12 @@ impl<'a> PartBuilder<'a> {
         if groups.is_empty() && keys.is_sorted() {
             return None;
         }
-        let earliest = *keys.iter().min()?;
+        let (earliest, latest) = (*keys.iter().min()?, *keys.iter().max()?);
+        if (latest - earliest) >> (63 - GROUP_BITS - ROW_BITS) > 0 {
+            let mut order: Vec<u32> = (0..keys.len() as u32).collect();
+            order.sort_by_key(|&row| (groups.get(row as usize), keys[row as usize]));
+            return Some(order);
+        }
         keys.iter_mut().zip(0..).for_each(|(key, row)| *key = (*key - earliest) << ROW_BITS | row);
         keys.iter_mut().zip(groups).for_each(|(key, &group)| *key |= i64::from(group) << (63 - GROUP_BITS));
         keys.sort_unstable();

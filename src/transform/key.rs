@@ -1,7 +1,7 @@
 //! Keys and versions as bytes that compare as their values do. The key index stores them, so they never change.
 
-use super::{Cell, Stored};
-use crate::schema::{DecimalForm, Schema, Type};
+use super::{Cell, Stored, StoredColumn};
+use crate::schema::{DecimalForm, Field, Schema, Type};
 
 const NULL: u8 = 0;
 const LONG: u8 = 1;
@@ -28,13 +28,12 @@ enum Strings {
 impl Encoder {
     /// Rows have equal bytes only if they have equal values. Null is a value.
     pub fn key(schema: &Schema, columns: &[usize]) -> Self {
-        Self {
-            fields: columns
-                .iter()
-                .flat_map(|&column| schema.fields_of(column))
-                .map(|field| (field, Strings::Exactly))
-                .collect(),
-        }
+        Self::fields(columns.iter().flat_map(|&column| schema.fields_of(column)))
+    }
+
+    /// The same, for fields.
+    pub fn fields(fields: impl IntoIterator<Item = usize>) -> Self {
+        Self { fields: fields.into_iter().map(|field| (field, Strings::Exactly)).collect() }
     }
 
     /// The later version has the greater bytes. Null is lowest.
@@ -51,15 +50,7 @@ impl Encoder {
     #[inline]
     pub fn write(&self, stored: &Stored, row: usize, out: &mut Vec<u8>) {
         for &(field, strings) in &self.fields {
-            match stored.columns[field].cell(row) {
-                Cell::Null => out.push(NULL),
-                Cell::Long(value) => put(out, LONG, value as u64 ^ SIGN),
-                Cell::Double(value) => {
-                    let bits = (value + 0.0).to_bits();
-                    put(out, DOUBLE, if bits & SIGN == 0 { bits ^ SIGN } else { !bits });
-                }
-                Cell::String(text) => write_string(&text, strings, out),
-            }
+            write_cell(&stored.columns[field].cell(row), strings, out);
         }
     }
 
@@ -68,12 +59,34 @@ impl Encoder {
         !bytes.is_empty() && bytes.len() == self.fields.len() && bytes.iter().all(|&byte| byte == NULL)
     }
 
+    /// Its fields, which are among these, with a row for each key that it wrote.
+    pub fn columns<'k>(&self, fields: &[Field], keys: impl Iterator<Item = &'k [u8]>) -> Vec<StoredColumn> {
+        let mut keys: Vec<&[u8]> = keys.collect();
+        let mut column =
+            |kind| StoredColumn::from_cells(kind, keys.iter_mut().map(|key| read_cell(key).unwrap_or(Cell::Null)));
+        self.fields.iter().map(|&(field, _)| column(fields[field].kind)).collect()
+    }
+
     /// The value of each field in a key that it wrote.
     pub fn read(&self, mut key: &[u8]) -> Vec<(usize, Cell<'static>)> {
         self.fields.iter().map_while(|&(field, _)| Some((field, read_cell(&mut key)?))).collect()
     }
 }
 
+#[inline(always)]
+fn write_cell(cell: &Cell, strings: Strings, out: &mut Vec<u8>) {
+    match cell {
+        Cell::Null => out.push(NULL),
+        Cell::Long(value) => put(out, LONG, *value as u64 ^ SIGN),
+        Cell::Double(value) => {
+            let bits = (value + 0.0).to_bits();
+            put(out, DOUBLE, if bits & SIGN == 0 { bits ^ SIGN } else { !bits });
+        }
+        Cell::String(text) => write_string(text, strings, out),
+    }
+}
+
+#[inline(always)]
 fn put(out: &mut Vec<u8>, tag: u8, bits: u64) {
     out.push(tag);
     out.extend_from_slice(&bits.to_be_bytes());
@@ -144,10 +157,9 @@ pub fn natural_order(name: &str) -> Vec<u8> {
 mod tests {
     use super::*;
     use crate::schema::Column;
-    use crate::transform::StoredColumn;
 
     fn encode(pinned: &str, cells: &[Cell], new: fn(&Schema, &[usize]) -> Encoder) -> (Encoder, Vec<Vec<u8>>) {
-        let schema = Schema::new(vec![Column::new("v", pinned.parse().unwrap())], chrono_tz::UTC);
+        let schema = Schema::new(vec![Column::new("v", pinned.parse().unwrap())], chrono_tz::UTC, true);
         let stored = Stored { columns: vec![StoredColumn::from_cells(schema.fields()[0].kind, cells.iter().cloned())] };
         let encoder = new(&schema, &[0]);
         let bytes = |row| {

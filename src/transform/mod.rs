@@ -1,7 +1,9 @@
 //! Turns a source's values into pinned frames, and frames into sorted parts. There is no I/O here.
 
+mod arrays;
 mod builder;
 mod dictionary;
+mod flow;
 pub mod key;
 mod number;
 mod pin;
@@ -9,7 +11,10 @@ mod scalar;
 mod stored;
 mod time;
 
+pub use arrays::{is_pinnable, pin_frame};
 pub use builder::PartBuilder;
+pub use flow::{Drain, Flow, Pour, Sink};
+pub use number::decimal_text;
 pub use pin::{LONGEST_DAY, Pinner, Tally, Window};
 pub use scalar::Scalar;
 pub use stored::{Cell, Stored, StoredColumn};

@@ -59,6 +59,8 @@ pub struct Pinner<'a> {
 
 enum Builder {
     String(MutableBinaryViewArray<str>),
+    /// The whole column of a frame.
+    Borrowed(Utf8ViewArray),
     Long(MutablePrimitiveArray<i64>),
     Double(MutablePrimitiveArray<f64>),
     Boolean(MutableBooleanArray),
@@ -111,8 +113,13 @@ impl<'a> Pinner<'a> {
     /// Takes a row's time, and says whether the row belongs in the frame.
     #[inline]
     pub fn admit(&mut self, value: &Scalar) -> bool {
+        if !self.schema.has_time && !matches!(self.window, Window::Since(_)) {
+            self.admit_unseen(1);
+            self.extend(0, std::iter::once(value.clone()));
+            return true;
+        }
         self.offered += 1;
-        let (column, zone) = (self.schema.time(), self.schema.zone);
+        let (column, zone) = (&self.schema.columns[0], self.schema.zone);
         let pinned = match value {
             Scalar::Null => Err("every row needs one"),
             Scalar::Unusable { why, .. } => Err(*why),
@@ -155,7 +162,7 @@ impl<'a> Pinner<'a> {
             }
             (Ok(_), Window::Promised(window)) => self.refuse_time(format!(
                 "the query returned a row outside {window}: `{}` is {value}\n\
-                 Keep the query to `>= {{{{start}}}}` and `< {{{{end}}}}`",
+                 Keep a query to `>= {{{{start}}}}` and `< {{{{end}}}}`, and a transform to the times of its inputs",
                 column.name
             )),
             (Err(why), _) => self.refuse_time(complaint(column, value, why)),
@@ -168,6 +175,12 @@ impl<'a> Pinner<'a> {
         }
         self.numbers.push(self.offered);
         true
+    }
+
+    /// Counts in rows that have no time. Every column is then given to [`Self::extend`].
+    pub fn admit_unseen(&mut self, rows: usize) {
+        self.numbers.extend((1..=rows as u64).map(|row| self.offered + row));
+        self.offered += rows as u64;
     }
 
     #[cold]
@@ -203,18 +216,20 @@ impl<'a> Pinner<'a> {
             (Builder::Decimal(out), Type::Decimal { precision, scale, form }) => values.for_each(|value| {
                 out.push(judge.pin(&value, |value| number::decimal(value, precision, scale, form, column.round)));
             }),
-            (Builder::Decimal(_), _) => unreachable!("a builder follows its column's type"),
+            (Builder::Decimal(_) | Builder::Borrowed(_), _) => unreachable!("a builder follows its column's type"),
             (Builder::Date(out), _) => {
                 values.for_each(|value| out.push(judge.pin(&value, |value| time::date_of(value, format, zone))));
             }
         }
     }
 
-    /// A quicker [`Self::extend`] for strings that are in columns already.
+    /// A quicker [`Self::extend`] for strings that are in columns already. The frame must be taken next.
     pub fn extend_strings(&mut self, column: usize, strings: &Utf8ViewArray, rows: &[usize]) {
         match (&mut self.builders[column], rows) {
-            (Builder::String(out), &[first, .., last]) if last - first + 1 == rows.len() => {
-                out.extend_from_array(&strings.clone().sliced(first, rows.len()));
+            (builder @ Builder::String(_), &[first, .., last])
+                if last - first + 1 == rows.len() && builder.rows() == 0 =>
+            {
+                *builder = Builder::Borrowed(strings.clone().sliced(first, rows.len()));
             }
             _ => self.extend(column, rows.iter().map(|&row| strings.get(row).map_or(Scalar::Null, Scalar::Text))),
         }
@@ -245,7 +260,7 @@ impl<'a> Pinner<'a> {
     }
 
     fn first_untimed(&self, frame: &DataFrame) -> Option<usize> {
-        let times = frame.columns().first().filter(|times| times.has_nulls())?;
+        let times = frame.columns().first().filter(|times| self.schema.has_time && times.has_nulls())?;
         let ops = self.schema.columns.last().filter(|column| column.pinned == Type::Op).and(frame.columns().last());
         let is_delete = |row| ops.and_then(|ops| ops.i64().ok()?.get(row)) == Some(Op::Delete as i64);
         times.is_null().iter().enumerate().position(|(row, is_null)| is_null == Some(true) && !is_delete(row))
@@ -334,6 +349,7 @@ impl Builder {
         use polars_arrow::array::MutableArray;
         match self {
             Self::String(array) => array.len(),
+            Self::Borrowed(array) => array.views().len(),
             Self::Long(array) => array.len(),
             Self::Double(array) => array.len(),
             Self::Boolean(array) => array.len(),
@@ -347,6 +363,7 @@ impl Builder {
         let name = column.name.as_str().into();
         let series = match (self, column.pinned) {
             (Self::String(array), _) => StringChunked::with_chunk(name, array.freeze()).into_series(),
+            (Self::Borrowed(array), _) => StringChunked::with_chunk(name, array).into_series(),
             (Self::Long(array), Type::Timestamp) => {
                 Int64Chunked::with_chunk(name, array.freeze()).into_datetime(TimeUnit::Microseconds, None).into_series()
             }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use chrono_tz::Tz;
 use polars_arrow::array::{MutableBinaryViewArray, PrimitiveArray, StaticArray, Utf8ViewArray};
 use polars_arrow::bitmap::Bitmap;
+use polars_arrow::datatypes::ArrowDataType;
 use polars_arrow::types::NativeType;
 use polars_core::prelude::{
     BooleanChunked, ChunkFilter, ChunkTake, ChunkedArray, Column, DataFrame, Float64Chunked, IdxCa, Int64Chunked,
@@ -14,16 +15,18 @@ use polars_core::prelude::{
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{number, time};
-use crate::error::Result;
-use crate::part::{NULL_ID, Part, Values};
+use super::{Pinner, Scalar, Window, number, time};
+use crate::error::{Result, excerpt};
+use crate::part::{NULL_ID, Packed, Part};
 use crate::schema::{DecimalForm, Field, Kind, Schema, Type};
 
 /// One column for each of the schema's fields.
+#[derive(Clone)]
 pub struct Stored {
     pub columns: Vec<StoredColumn>,
 }
 
+#[derive(Clone)]
 pub enum StoredColumn {
     Long(PrimitiveArray<i64>),
     Double(PrimitiveArray<f64>),
@@ -31,10 +34,12 @@ pub enum StoredColumn {
 }
 
 impl Stored {
+    /// A schema with no time puts every row at the start of 1970.
     pub fn new(schema: &Schema, frame: &DataFrame, file: Option<&str>) -> Result<Self> {
-        let mut columns = Vec::new();
+        let no_time = || StoredColumn::Long(PrimitiveArray::from_vec(vec![0; frame.height()]));
+        let mut columns = Vec::from_iter((!schema.has_time).then(no_time));
         for (position, (column, values)) in schema.columns.iter().zip(frame.columns()).enumerate() {
-            match stored(column.pinned, values, if position == 0 { schema.zone } else { Tz::UTC })? {
+            match stored(column.pinned, values, schema.zone_of(position))? {
                 StoredColumn::Long(micros) if column.pinned == Type::Timestamp => {
                     columns.extend(split(&micros).map(StoredColumn::Long))
                 }
@@ -49,22 +54,82 @@ impl Stored {
     }
 
     /// Rows of a part, with null for any of the fields that it lacks.
-    pub fn unpack(part: &Part, fields: &[Field], rows: Range<usize>) -> Result<Self> {
+    pub fn gather(part: &Part, fields: &[Field], rows: &[u32]) -> Self {
         let mut packed = part.columns.iter().peekable();
         let column = |field: &Field| {
-            Ok(match packed.next_if(|packed| packed.field == *field).map(|packed| packed.unpack(rows.clone())) {
-                None => StoredColumn::from_cells(field.kind, rows.clone().map(|_| Cell::Null)),
-                Some(Values::Long(array)) => StoredColumn::Long(array),
-                Some(Values::Double(array)) => StoredColumn::Double(array),
-                Some(Values::String { dictionary, ids }) => {
-                    let validity = Bitmap::from_trusted_len_iter(ids.iter().map(|&id| id != NULL_ID));
-                    StoredColumn::String(
-                        take(dictionary, &IdxCa::from_vec("".into(), ids))?.with_validity(Some(validity)),
-                    )
+            let Some(Packed { ints, validity, dictionary, .. }) = packed.next_if(|packed| packed.field == *field)
+            else {
+                return StoredColumn::nulls(field.kind, rows.len());
+            };
+            let validity = validity
+                .as_ref()
+                .map(|valid| Bitmap::from_trusted_len_iter(rows.iter().map(|&row| valid.get_bit(row as usize))));
+            match field.kind {
+                Kind::Long => {
+                    StoredColumn::Long(PrimitiveArray::from_vec(ints.gather(rows, |int| int)).with_validity(validity))
                 }
-            })
+                Kind::Double => StoredColumn::Double(
+                    PrimitiveArray::from_vec(ints.gather(rows, |bits| f64::from_bits(bits as u64)))
+                        .with_validity(validity),
+                ),
+                Kind::String => StoredColumn::String(look_up(dictionary, ints.gather(rows, |id| id as u32))),
+            }
         };
-        Ok(Self { columns: fields.iter().map(column).collect::<Result<_>>()? })
+        Self { columns: fields.iter().map(column).collect() }
+    }
+
+    /// Some of the schema's columns of all these rows, as the frame that they were made from.
+    pub fn frame(batches: &[Self], schema: &Schema, columns: &[usize]) -> Result<DataFrame> {
+        let plain =
+            Schema::timeless(columns.iter().map(|&column| schema.columns[column].plain()).collect(), schema.zone);
+        let mut pinner = Pinner::new(&plain, Window::All);
+        for stored in batches {
+            pinner.admit_unseen(stored.rows());
+            for (position, &column) in columns.iter().enumerate() {
+                pinner.extend(position, (0..stored.rows()).map(stored.scalars(schema, column)));
+            }
+        }
+        pinner.take_frame()
+    }
+
+    pub fn bytes(&self) -> usize {
+        let text =
+            |column: &StoredColumn| if let StoredColumn::String(array) = column { array.total_bytes_len() } else { 0 };
+        self.columns.iter().map(|column| 16 * self.rows() + text(column)).sum()
+    }
+
+    /// Gives a column's value in any row, as its pinned type has it.
+    pub fn scalars<'a>(&'a self, schema: &Schema, column: usize) -> impl Fn(usize) -> Scalar<'a> + use<'a> {
+        let (fields, zone) = (&self.columns[schema.fields_of(column)], schema.zone_of(column));
+        let pinned = schema.columns[column].pinned;
+        move |row| match (fields[0].cell(row), pinned) {
+            (Cell::Null, _) => Scalar::Null,
+            (Cell::Long(value), Type::Boolean) => Scalar::Bool(value != 0),
+            (Cell::Long(units), Type::Decimal { scale, .. }) => Scalar::Decimal { units: units.into(), scale },
+            (Cell::Long(millis), Type::Timestamp) => {
+                Scalar::Instant(millis * 1000 + if let Cell::Long(micros) = fields[1].cell(row) { micros } else { 0 })
+            }
+            (Cell::Long(millis), Type::Date) => Scalar::Date(time::day_of(millis, zone)),
+            (Cell::Long(value), _) => Scalar::Int(value),
+            (Cell::Double(value), _) => Scalar::Float(value),
+            (Cell::String(Cow::Borrowed(text)), _) => Scalar::Text(text),
+            (Cell::String(Cow::Owned(_)), _) => unreachable!("a column lends its strings"),
+        }
+    }
+
+    /// Some columns of a row, for a message.
+    pub fn describe(&self, schema: &Schema, columns: impl IntoIterator<Item = usize>, row: usize) -> String {
+        let describe = |column: usize| match self.scalars(schema, column)(row) {
+            Scalar::Text(text) => format!("{} = {:?}", schema.columns[column].name, excerpt(text, 80)),
+            value => format!("{} = {value}", schema.columns[column].name),
+        };
+        columns.into_iter().map(describe).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The rows whose time passes a test.
+    pub fn during(self, wanted: impl Fn(i64) -> bool) -> Result<Self> {
+        let wanted = Bitmap::from_trusted_len_iter(self.times().iter().map(|&time| wanted(time)));
+        if wanted.unset_bits() == 0 { Ok(self) } else { self.filter(&wanted) }
     }
 
     pub fn rows(&self) -> usize {
@@ -142,6 +207,14 @@ impl Cell<'_> {
 }
 
 impl StoredColumn {
+    pub fn nulls(kind: Kind, rows: usize) -> Self {
+        match kind {
+            Kind::Long => Self::Long(PrimitiveArray::new_null(ArrowDataType::Int64, rows)),
+            Kind::Double => Self::Double(PrimitiveArray::new_null(ArrowDataType::Float64, rows)),
+            Kind::String => Self::String(Utf8ViewArray::new_null(ArrowDataType::Utf8View, rows)),
+        }
+    }
+
     /// A cell of another kind is taken for null.
     pub fn from_cells<'a>(kind: Kind, cells: impl Iterator<Item = Cell<'a>>) -> Self {
         match kind {
@@ -169,8 +242,10 @@ impl StoredColumn {
     }
 }
 
-fn take(strings: &Utf8ViewArray, rows: &IdxCa) -> Result<Utf8ViewArray> {
-    Ok(array(&StringChunked::from(strings.clone()).take(rows)?))
+fn look_up(dictionary: &Utf8ViewArray, ids: Vec<u32>) -> Utf8ViewArray {
+    let validity = ids.contains(&NULL_ID).then(|| Bitmap::from_trusted_len_iter(ids.iter().map(|&id| id != NULL_ID)));
+    let strings = StringChunked::from(dictionary.clone()).take(&IdxCa::from_vec("".into(), ids));
+    array(&strings.expect("ids lie in their dictionary")).with_validity(validity)
 }
 
 /// Milliseconds, floored, and the microseconds that are left over, if any.

@@ -60,6 +60,11 @@ pub fn midnight(days: i32, zone: Tz) -> Option<i64> {
     Some(first_instant(zone, NaiveDate::from_epoch_days(days)?.and_time(NaiveTime::MIN))?.timestamp_millis())
 }
 
+/// The day that an instant falls on in a zone, in days since 1970.
+pub fn day_of(millis: i64, zone: Tz) -> i32 {
+    DateTime::from_timestamp_millis(millis).unwrap_or_default().with_timezone(&zone).date_naive().to_epoch_days()
+}
+
 fn wall_clock(micros: i64) -> Result<NaiveDateTime, Invalid> {
     DateTime::from_timestamp_micros(micros)
         .filter(|_| RANGE.contains(&micros))

@@ -45,7 +45,7 @@ fn read(settings: &str, name: &str, content: impl AsRef<[u8]>) -> Result<Vec<Str
         rows.lock().unwrap().extend((0..stored.rows()).map(show));
         Ok(())
     };
-    Reading::open(&job, Scope::All)?.read(|feed| feed(&mut &keep))?;
+    Reading::open(&job, Scope::All, 1 << 30)?.read(&|feed| feed(&mut &keep))?;
     Ok(rows.into_inner().unwrap())
 }
 

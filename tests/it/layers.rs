@@ -6,9 +6,9 @@ use crate::support::files_under;
 const LAYERS: [&[&str]; 5] = [
     &["cli"],
     &["run"],
-    &["ledger", "merge", "source", "stage", "target"],
-    &["druid", "format", "segment", "store", "transform"],
-    &["error", "figures", "interval", "job", "part", "progress", "schema", "threads", "version"],
+    &["ledger", "merge", "shape", "source", "stage", "target"],
+    &["druid", "format", "segment", "spill", "store", "transform"],
+    &["error", "figures", "interval", "job", "part", "progress", "query", "schema", "threads", "version"],
 ];
 const STEPS: usize = 2;
 

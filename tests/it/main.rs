@@ -2,16 +2,21 @@
 //!
 //! Tests that need services are ignored by plain `cargo test`. `scripts/test` starts the services and runs them.
 
+mod clusters;
+mod combining;
 mod differential;
 mod direct;
 mod druid27;
 mod engines;
 mod faults;
 mod files;
+mod groups;
 mod histories;
 mod jobs;
 mod layers;
+mod partitions;
 mod postgres;
+mod snapshots;
 mod staging;
 mod support;
 mod upserts;

@@ -13,9 +13,9 @@ fn scene(settings: &str, source: &str, value: &str) -> Scene {
     Scene::new(&format!("datasource = 'x'\ntime = 'at'\n{settings}\n[source]\ndatabase = 'pg'\n{source}\n{columns}"))
 }
 
-fn open(scene: &Scene, interval: &str) -> Result<Reading> {
-    let job = Job::load(&scene.save(), None)?;
-    Reading::open(&job, Scope::Chunks(&job.calendar.chunks(interval)?))
+fn open(scene: &Scene, interval: &str) -> Result<Reading<'static>> {
+    let job = Box::leak(Box::new(Job::load(&scene.save(), None)?));
+    Reading::open(job, Scope::Chunks(job.calendar.chunks(interval)?.leak()), 1 << 30)
 }
 
 /// The values of `v`, sorted as text.
@@ -26,7 +26,7 @@ fn drain(reading: Reading) -> Result<Vec<String>> {
         values.lock().unwrap().extend(column.str()?.iter().map(|value| value.unwrap_or("null").to_owned()));
         Ok(())
     };
-    reading.read(|feed| feed(&mut &keep))?;
+    reading.read(&|feed| feed(&mut &keep))?;
     let mut values = values.into_inner().unwrap();
     values.sort();
     Ok(values)
@@ -109,7 +109,8 @@ fn parallel_readers_see_every_row_once_on_one_snapshot() {
         scene.postgres += "\nconnections = 3";
         postgres(&create.replace("NAME", &scene.name).replace("ROWS", rows));
         let reading = open(&scene, HOUR).unwrap();
-        assert!(reading.readers() == 3 && reading.plan()[1].contains(split), "{}", reading.plan()[0]);
+        let plan = scene.ingest(HOUR, &["--dry-run"]).json["sql"].take();
+        assert!(reading.readers() == 3 && plan[1].to_string().contains(split), "{plan}");
         postgres(&format!("UPDATE {} SET v = -1", scene.name));
         let mut expected: Vec<String> =
             (18_000..54_000).map(|v| if v == 20_000 { "null".to_owned() } else { v.to_string() }).collect();

@@ -8,7 +8,7 @@ use segmill::part::Values;
 use segmill::source::{Reading, Scope};
 use segmill::stage::{self, Settings, Stager};
 use segmill::store::{Store, Uploads};
-use segmill::transform::Stored;
+use segmill::transform::{Flow, Stored};
 use segmill::version::{Staged, Version};
 
 use crate::support::{HOUR, PRICES_JOB, RUNTIME, Scene};
@@ -35,10 +35,13 @@ fn stage_in_files(scene: &Scene, interval: &str, memory: usize, file_rows: usize
     let stager = Stager::new(&job, &chunks, settings, &uploads, &|_, _| Ok(()));
     let reading = {
         let _inside = RUNTIME.enter();
-        Reading::open(&job, Scope::Chunks(&chunks))?
+        Reading::open(&job, Scope::Chunks(&chunks), memory)?
     };
-    reading
-        .read(|feed| stager.collect(|sink| feed(&mut |batch| sink(Stored::new(&job.schema, &batch.frame, None)?))))?;
+    stager.take(Flow::new(1, |drain| {
+        reading
+            .read(&|pour| drain(&mut |sink| pour(&mut |batch| sink(Stored::new(&job.schema, &batch.frame, None)?))))
+            .map(drop)
+    }))?;
     let staged = stager.finish()?;
     RUNTIME.block_on(uploads.flush()).map(|()| staged)
 }

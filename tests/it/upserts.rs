@@ -23,16 +23,10 @@ fn at(rows: &str) -> String {
     rows.replace('@', "2026-03-01T")
 }
 
-fn sample(name: &str) -> Scene {
-    let root = env!("CARGO_MANIFEST_DIR");
-    let job = std::fs::read_to_string(format!("{root}/specs/{name}.toml")).unwrap();
-    Scene::new(&job.replace(&format!("\"{name}\""), "\"{name}\"").replace("\"../", &format!("\"{root}/")))
-}
-
 #[test]
 #[ignore = "needs scripts/stack"]
 fn the_newest_forecast_for_a_date_wins() {
-    let scene = sample("forecast");
+    let scene = Scene::sample("forecast");
     scene.upsert().ends(&["loaded"; 10]);
     let rows = druid::scan(&scene.name, &["__time", "fetched_on"]);
     let day = |value: &serde_json::Value| (value.as_i64().unwrap() - rows[0][0].as_i64().unwrap()) / 86_400_000;
@@ -44,7 +38,7 @@ fn the_newest_forecast_for_a_date_wins() {
 #[test]
 #[ignore = "needs scripts/stack"]
 fn the_sample_feed_ends_without_key_101() {
-    let scene = sample("people");
+    let scene = Scene::sample("people");
     scene.upsert().each("outcome");
     let rows = json!(druid::scan(&scene.name, &["id", "city", "dms_seq_id"]));
     assert_eq!(rows, json!([[100, "Abuja, FCT", null], [103, "Sendai", null], [102, "Malmö", null]]));

@@ -3,9 +3,6 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use polars_arrow::array::{
-    Array, BinaryViewArray, BooleanArray, FixedSizeBinaryArray, PrimitiveArray, StaticArray, Utf8ViewArray,
-};
 use polars_arrow::datatypes::{ArrowDataType, Field, TimeUnit};
 use polars_parquet::read::schema::{SchemaInferenceOptions, parquet_to_arrow_schema_with_options};
 use polars_parquet::read::{FileMetadata, read_metadata};
@@ -15,7 +12,7 @@ use crate::error::Result;
 use crate::format::parquet::decode;
 use crate::part::even_ranges;
 use crate::schema::Type;
-use crate::transform::{Pinner, Scalar};
+use crate::transform::{Pinner, Scalar, is_pinnable};
 
 pub struct Opened {
     file: File,
@@ -44,7 +41,7 @@ impl Opened {
                 *zone = Some("+00:00".into());
             }
         }
-        match fields.iter().flatten().find(|field| !is_supported(&field.dtype)) {
+        match fields.iter().flatten().find(|field| !is_pinnable(&field.dtype)) {
             Some(Field { name, dtype, .. }) => {
                 Err(rows.file.unreadable(format!("column `{name}` is a {dtype:?}, which no type pins")))
             }
@@ -81,113 +78,16 @@ impl Opened {
         for range in even_ranges(0..group.num_rows(), Pinner::FRAME_ROWS) {
             let mut wanted: Vec<usize> = range.collect();
             for (position, (array, column)) in arrays.iter().zip(rows.columns()).enumerate() {
-                let is_full_load = rows.is_full_load();
-                let mut feed = Feed { pinner: &mut rows.pinner, position, wanted: &mut wanted };
                 match array {
-                    _ if column.pinned == Type::Op && (is_full_load || array.is_none()) => {
-                        feed.each(|_| Some(Scalar::Text("I")))
+                    _ if column.pinned == Type::Op && (rows.is_full_load() || array.is_none()) => {
+                        rows.pinner.take_values(position, &mut wanted, |_| Some(Scalar::Text("I")))
                     }
-                    Some(array) => feed.array(&**array),
-                    None => feed.each(|_| None),
+                    Some(array) => rows.pinner.take_array(position, &**array, &mut wanted),
+                    None => rows.pinner.take_values(position, &mut wanted, |_| None),
                 }
             }
             rows.flush()?;
         }
         Ok(())
-    }
-}
-
-fn is_supported(data_type: &ArrowDataType) -> bool {
-    use ArrowDataType::*;
-    matches!(
-        data_type,
-        Null | Boolean
-            | Int8
-            | Int16
-            | Int32
-            | Int64
-            | UInt8
-            | UInt16
-            | UInt32
-            | UInt64
-            | Float32
-            | Float64
-            | Decimal(..=38, _)
-            | Date32
-            | Timestamp(..)
-            | Utf8View
-            | BinaryView
-            | FixedSizeBinary(_)
-    )
-}
-
-/// Gives one column's values to the pinner. The first column, the time, decides which rows are wanted.
-struct Feed<'a, 'p> {
-    pinner: &'a mut Pinner<'p>,
-    position: usize,
-    wanted: &'a mut Vec<usize>,
-}
-
-impl Feed<'_, '_> {
-    fn each<'v>(&mut self, value: impl Fn(usize) -> Option<Scalar<'v>>) {
-        let value = |row: usize| value(row).unwrap_or(Scalar::Null);
-        match self.position {
-            0 => self.wanted.retain(|&row| self.pinner.admit(&value(row))),
-            position => self.pinner.extend(position, self.wanted.iter().map(|&row| value(row))),
-        }
-    }
-
-    fn array(&mut self, array: &dyn Array) {
-        macro_rules! each {
-            ($array:ty, $convert:expr) => {{
-                let array = array.as_any().downcast_ref::<$array>().expect("an array follows its type");
-                self.each(|row| array.get(row).map($convert))
-            }};
-        }
-        fn int(value: impl Into<i64>) -> Scalar<'static> {
-            Scalar::Int(value.into())
-        }
-        match array.dtype() {
-            ArrowDataType::Boolean => each!(BooleanArray, Scalar::Bool),
-            ArrowDataType::Int8 => each!(PrimitiveArray<i8>, int),
-            ArrowDataType::Int16 => each!(PrimitiveArray<i16>, int),
-            ArrowDataType::Int32 => each!(PrimitiveArray<i32>, int),
-            ArrowDataType::Int64 => each!(PrimitiveArray<i64>, int),
-            ArrowDataType::UInt8 => each!(PrimitiveArray<u8>, int),
-            ArrowDataType::UInt16 => each!(PrimitiveArray<u16>, int),
-            ArrowDataType::UInt32 => each!(PrimitiveArray<u32>, int),
-            ArrowDataType::UInt64 => {
-                each!(PrimitiveArray<u64>, |value| Scalar::Decimal { units: value.into(), scale: 0 })
-            }
-            ArrowDataType::Float32 => each!(PrimitiveArray<f32>, Scalar::single),
-            ArrowDataType::Float64 => each!(PrimitiveArray<f64>, Scalar::Float),
-            ArrowDataType::Decimal(_, scale) => {
-                each!(PrimitiveArray<i128>, |units| Scalar::Decimal { units, scale: *scale as u32 })
-            }
-            ArrowDataType::Date32 => each!(PrimitiveArray<i32>, Scalar::Date),
-            ArrowDataType::Timestamp(unit, zone) => each!(PrimitiveArray<i64>, |count: i64| {
-                let micros = match unit {
-                    TimeUnit::Second => count.saturating_mul(1_000_000),
-                    TimeUnit::Millisecond => count.saturating_mul(1000),
-                    TimeUnit::Microsecond => count,
-                    TimeUnit::Nanosecond => count.div_euclid(1000),
-                };
-                if zone.is_some() { Scalar::Instant(micros) } else { Scalar::Local(micros) }
-            }),
-            ArrowDataType::Utf8View if self.position > 0 => {
-                self.pinner.extend_strings(
-                    self.position,
-                    array.as_any().downcast_ref().expect("an array follows its type"),
-                    self.wanted,
-                );
-            }
-            ArrowDataType::Utf8View => each!(Utf8ViewArray, Scalar::Text),
-            // Older writers do not mark their strings as such.
-            ArrowDataType::BinaryView => {
-                each!(BinaryViewArray, |bytes| str::from_utf8(bytes).map_or(Scalar::Bytes(bytes), Scalar::Text))
-            }
-            ArrowDataType::FixedSizeBinary(_) => each!(FixedSizeBinaryArray, Scalar::Bytes),
-            _ => self.each(|_| None),
-        }
     }
 }

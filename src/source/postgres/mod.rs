@@ -12,7 +12,9 @@ use crate::error::{Error, Result};
 use crate::job::{Postgres, Sql};
 use crate::threads;
 use crate::transform::Pinner;
-use session::{Session, failure};
+pub use plan::literal;
+pub use session::Session;
+use session::failure;
 use wire::{Rows, Wire};
 
 const SNAPSHOT_TRIES: u32 = 3;
@@ -27,11 +29,11 @@ pub fn open(database: &Postgres, source: &Sql, request: &Request) -> Result<Open
 }
 
 fn connect(database: &Postgres, source: &Sql, request: &Request) -> Result<Opened> {
-    let cap = database.connections.map_or_else(threads::count, usize::from);
+    let cap = if request.hooks.prepares() { 1 } else { database.connections.map_or_else(threads::count, usize::from) };
     // Planning waits for a table's writer, so it may end on a snapshot from before that writer's TRUNCATE.
     let mut tries = 1..SNAPSHOT_TRIES;
     let (first, plan) = loop {
-        let first = Session::begin(database, request.schema.zone, None)?;
+        let first = Session::begin(database, request.schema.zone, &request.hooks)?;
         let plan = first.run(plan::plan(&first.client, source, request, cap))?;
         match first.run(first.check_tables()) {
             Err(_) if tries.next().is_some() => {}
@@ -45,7 +47,7 @@ fn connect(database: &Postgres, source: &Sql, request: &Request) -> Result<Opene
     if wanted > 1 {
         let snapshot = sessions[0].export_snapshot()?;
         // Fewer readers are slower but no less right, so a server with no room for more is no failure.
-        sessions.extend((1..wanted).map_while(|_| Session::begin(database, request.schema.zone, Some(&snapshot)).ok()));
+        sessions.extend((1..wanted).map_while(|_| Session::join(database, request.schema.zone, &snapshot).ok()));
     }
     let reader = |session| Box::new(Reader { session, wires: plan.wires.clone() }) as Box<dyn Connection>;
     Ok(Opened { settled_until, connections: sessions.into_iter().map(reader).collect(), statements: plan.statements })
@@ -53,22 +55,24 @@ fn connect(database: &Postgres, source: &Sql, request: &Request) -> Result<Opene
 
 impl Connection for Reader {
     fn read(&mut self, sql: &str, pinner: &mut Pinner, sink: Sink) -> Result<()> {
-        self.session.run(async {
-            let mut messages = std::pin::pin!(self.session.client.copy_out(sql).await.map_err(failure)?);
-            let mut rows = Rows::new(&self.wires);
-            while let Some(message) = messages.try_next().await.map_err(failure)? {
-                rows.push(&message)?;
-                if rows.is_full() {
-                    rows.pin(pinner)?;
-                    sink(Batch::take(pinner)?)?;
+        let Self { session, wires } = self;
+        let mut messages = std::pin::pin!(session.run(session.client.copy_out(sql)).map_err(failure)?);
+        let mut rows = Rows::new(wires);
+        // The sink may block, so it is called outside the session's runtime.
+        while !rows.saw_trailer() {
+            session.run(async {
+                while !rows.is_full() {
+                    let Some(message) = messages.try_next().await.map_err(failure)? else {
+                        let cut = || Error::unavailable("PostgreSQL ended the COPY before its last row");
+                        return if rows.saw_trailer() { session.check_tables().await } else { Err(cut()) };
+                    };
+                    rows.push(&message)?;
                 }
-            }
-            if !rows.saw_trailer() {
-                return Err(Error::unavailable("PostgreSQL ended the COPY before its last row"));
-            }
-            self.session.check_tables().await?;
+                Ok(())
+            })?;
             rows.pin(pinner)?;
-            sink(Batch::take(pinner)?)
-        })
+            sink(Batch::take(pinner)?)?;
+        }
+        Ok(())
     }
 }

@@ -26,7 +26,7 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
     let sources = match &source.relation {
         Relation::Table(name) => vec![(resolve_table(client, name).await?, request.window())],
         Relation::Query(query) => {
-            let queries = sql::queries(query, request, |instant| format!("({})", Clock::Instant.literal(instant)));
+            let queries = sql::queries(query, request, literal);
             queries.into_iter().map(|(query, window)| (sql::subquery(&query), window)).collect()
         }
     };
@@ -48,7 +48,7 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
         Relation::Table(_) => Table::describe(client, from, time_name).await?,
         Relation::Query(_) => Table::default(),
     };
-    let filter = Clock::of(wires[0], &request.schema).map(|clock| TimeFilter {
+    let filter = Clock::of(wires[0], &request.schema).filter(|_| request.is_timed()).map(|clock| TimeFilter {
         column: sql::quote(time_name),
         clock,
         nullable: !table.time_not_null,
@@ -92,6 +92,11 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
     // This locks every partition that the read needs.
     client.batch_execute(&format!("EXPLAIN {}", select(from, &conditions(1)))).await.map_err(failure)?;
     Ok(Plan { statements, wires })
+}
+
+/// What `{{start}}` and `{{end}}` become.
+pub fn literal(instant: i64) -> String {
+    format!("({})", Clock::Instant.literal(instant))
 }
 
 /// Reads a name as SQL would, or failing that exactly as it is written. The result is safe to put in a statement.
@@ -169,7 +174,7 @@ enum Clock {
 
 impl Clock {
     fn of(wire: Wire, schema: &Schema) -> Option<Self> {
-        match (wire, &schema.time().format) {
+        match (wire, &schema.columns[0].format) {
             (Wire::TimestampTz, _) => Some(Self::Instant),
             (Wire::Timestamp | Wire::Date, _) => Some(Self::Local(schema.zone)),
             (Wire::Int4 | Wire::Int8, Some(TimeFormat::Epoch { unit_micros })) => {

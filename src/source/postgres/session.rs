@@ -1,4 +1,4 @@
-//! One connection in a read-only transaction.
+//! One connection, which reads in a read-only transaction.
 
 use std::time::Duration;
 
@@ -9,9 +9,11 @@ use tokio::runtime::Runtime;
 use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::{Client, Config};
 
+use super::literal;
 use super::tls::TlsOptions;
 use crate::error::{Error, Result, with_causes};
 use crate::job::Postgres;
+use crate::source::hooks::Hooks;
 
 pub struct Session {
     pub client: Client,
@@ -19,11 +21,17 @@ pub struct Session {
     pub settled_until: Option<i64>,
     /// The socket is read on the thread that decodes it, which saves a hand-over for every few rows.
     runtime: Runtime,
+    /// Set once its `after` hook is owed.
+    hooks: Option<(Hooks, Postgres)>,
+    zone: Tz,
 }
 
 impl Session {
-    /// Joins the given snapshot, or takes a new one.
-    pub fn begin(database: &Postgres, zone: Tz, snapshot: Option<&str>) -> Result<Self> {
+    pub fn connect(database: &Postgres, zone: Tz) -> Result<Self> {
+        Self::try_connecting(database, zone, 3)
+    }
+
+    fn try_connecting(database: &Postgres, zone: Tz, tries: usize) -> Result<Self> {
         let (url, tls) = TlsOptions::take_from(database.url.expose_secret(), &database.folder)?;
         let mut config: Config = url.parse().map_err(|error| Error::usage(with_causes(&error)))?;
         config.ssl_mode(tls.mode()).keepalives_idle(Duration::from_mins(1));
@@ -36,7 +44,6 @@ impl Session {
         let connector = tls.connector()?;
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::unavailable)?;
-        let tries = if snapshot.is_some() { 0 } else { 3 };
         let backoff =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_jitter().with_max_times(tries);
         // The driver's own timeout covers only the socket, and not a server that accepts and then says nothing.
@@ -51,23 +58,43 @@ impl Session {
         };
         let (client, connection) = runtime.block_on(connect.retry(backoff).when(Error::is_passing))?;
         runtime.spawn(connection);
+        Ok(Self { client, settled_until: None, runtime, hooks: None, zone })
+    }
 
+    /// Runs the `before` hook, and takes a new snapshot.
+    pub fn begin(database: &Postgres, zone: Tz, hooks: &Hooks) -> Result<Self> {
+        let mut session = Self::connect(database, zone)?;
+        session.hooks = Some((hooks.clone(), database.clone()));
+        hooks.run_before(literal, |sql| session.execute(sql))?;
         // Any transaction that the snapshot misses is open now, or begins later.
         let oldest =
             "SELECT floor(1000 * extract(epoch FROM least(now(), min(xact_start))))::bigint FROM pg_stat_activity
                       WHERE datname = current_database() AND backend_type <> 'autovacuum worker'";
-        let settled_until = match snapshot {
-            None => Some(runtime.block_on(client.query_typed_one(oldest, &[])).map_err(failure)?.get(0)),
-            Some(_) => None,
-        };
+        session.settled_until = Some(session.run(session.client.query_typed_one(oldest, &[])).map_err(failure)?.get(0));
+        session.read_only("").map(|()| session)
+    }
 
+    pub fn join(database: &Postgres, zone: Tz, snapshot: &str) -> Result<Self> {
+        let session = Self::try_connecting(database, zone, 0)?;
+        session.read_only(&format!("SET TRANSACTION SNAPSHOT '{}';", snapshot.replace('\'', "''"))).map(|()| session)
+    }
+
+    fn read_only(&self, snapshot: &str) -> Result<()> {
         // In the job's zone, a query's own time arithmetic gives the same answer on every server.
-        let mut begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;".to_owned();
-        begin.extend(snapshot.map(|id| format!("SET TRANSACTION SNAPSHOT '{}';", id.replace('\'', "''"))));
-        begin +=
-            &format!("SET LOCAL TimeZone = '{zone}'; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres;");
-        runtime.block_on(client.batch_execute(&begin)).map_err(failure)?;
-        Ok(Self { client, settled_until, runtime })
+        let settings = format!(
+            "SET LOCAL TimeZone = '{}'; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres",
+            self.zone
+        );
+        self.batch(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {snapshot} {settings}"))
+    }
+
+    /// Runs a hook, in the job's zone.
+    pub fn execute(&self, sql: &str) -> Result<()> {
+        self.batch(&format!("SET TimeZone = '{}'", self.zone)).and_then(|()| self.batch(sql))
+    }
+
+    fn batch(&self, sql: &str) -> Result<()> {
+        self.run(self.client.batch_execute(sql)).map_err(failure)
     }
 
     pub fn run<T>(&self, work: impl Future<Output = T>) -> T {
@@ -97,6 +124,17 @@ impl Session {
     }
 }
 
+impl Drop for Session {
+    fn drop(&mut self) {
+        let Some((hooks, database)) = self.hooks.take().filter(|(hooks, _)| !hooks.is_empty()) else { return };
+        let fresh = self.batch("ROLLBACK").is_err().then(|| Self::connect(&database, self.zone));
+        hooks.run_after(literal, |sql| match &fresh {
+            Some(fresh) => fresh.as_ref().map_err(Error::clone)?.execute(sql),
+            None => self.execute(sql),
+        });
+    }
+}
+
 pub fn failure(error: tokio_postgres::Error) -> Error {
     let Some(reply) = error.as_db_error() else {
         let message = format!("PostgreSQL: {}", with_causes(&error));
@@ -108,7 +146,9 @@ pub fn failure(error: tokio_postgres::Error) -> Error {
     // The classes are those of "PostgreSQL Error Codes" in its manual.
     match &reply.code().code()[..2] {
         "0A" | "28" | "3D" | "3F" | "42" => Error::usage(message),
-        _ if *reply.code() == SqlState::READ_ONLY_SQL_TRANSACTION => Error::usage(message).note("segmill only reads."),
+        _ if *reply.code() == SqlState::READ_ONLY_SQL_TRANSACTION => {
+            Error::usage(message).note("Only hooks may write.")
+        }
         "21" | "22" | "P0" => Error::data(message),
         _ => Error::unavailable(message),
     }

@@ -189,25 +189,16 @@ impl<'a> Rows<'a> {
 /// Reads the field at the cursor, and moves past it.
 #[inline(always)]
 fn field<'a>(bytes: &'a [u8], cursor: &mut usize, wire: Wire, broken: &mut bool) -> Scalar<'a> {
-    let Some(raw) = raw_field(bytes, cursor, broken) else { return Scalar::Null };
-    wire.decode(raw).unwrap_or_else(|| {
-        *broken = true;
-        Scalar::Null
-    })
-}
-
-#[inline(always)]
-fn raw_field<'a>(bytes: &'a [u8], cursor: &mut usize, broken: &mut bool) -> Option<&'a [u8]> {
     if let Some((length, rest)) = bytes.get(*cursor..).and_then(<[u8]>::split_first_chunk) {
         *cursor += 4;
-        let length = usize::try_from(i32::from_be_bytes(*length)).ok()?;
+        let Ok(length) = usize::try_from(i32::from_be_bytes(*length)) else { return Scalar::Null };
         *cursor += length;
-        if length <= rest.len() {
-            return Some(&rest[..length]);
+        if let Some(value) = rest.get(..length).and_then(|raw| wire.decode(raw)) {
+            return value;
         }
     }
     *broken = true;
-    None
+    Scalar::Null
 }
 
 fn after_header(message: &[u8]) -> Option<&[u8]> {

@@ -33,6 +33,15 @@ pub fn query(datasource: &str, mut query: Value) -> Vec<Value> {
     rows
 }
 
+/// Waits until SQL, which lags behind native queries, knows the tables and columns.
+pub fn sql(query: &str) -> Vec<Vec<Value>> {
+    let body = json!({"query": query, "resultFormat": "array", "context": {"useCache": false}});
+    let ask =
+        || HTTP.post(format!("{}/druid/v2/sql", url(18888))).basic_auth("admin", Some("devsecret")).json(&body).send();
+    wait_until(query, || !RUNTIME.block_on(async { ask().await.unwrap().text().await.unwrap() }).contains("not found"));
+    serde_json::from_value(call("/druid/v2/sql", Some(&body))).unwrap()
+}
+
 /// Every row, in order of time.
 pub fn scan(datasource: &str, columns: &[&str]) -> Vec<Vec<Value>> {
     let mut asked = vec!["__time"];

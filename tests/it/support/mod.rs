@@ -80,6 +80,22 @@ pub fn s3_keys(bucket: &str, prefix: &str) -> Vec<String> {
     keys.filter(|key| !key.ends_with('/')).collect()
 }
 
+pub fn sample_data(name: &str) -> String {
+    fs::read_to_string(format!("{}/sample-data/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+/// Rows from PostgreSQL or from Druid, as sorted lines that can be compared.
+pub fn lines<T: Into<Value>>(rows: Vec<Vec<T>>) -> Vec<String> {
+    let cell = |value: T| match value.into() {
+        Value::String(text) => text,
+        other => other.to_string(),
+    };
+    let mut lines: Vec<String> =
+        rows.into_iter().map(|row| row.into_iter().map(cell).collect::<Vec<_>>().join("|")).collect();
+    lines.sort();
+    lines
+}
+
 pub fn files_under(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
     entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
@@ -145,6 +161,32 @@ impl Scene {
                                        ('2026-03-01 10:30', 'milk', 1.09), ('2026-03-01 10:45', NULL, NULL)",
         );
         scene
+    }
+
+    /// A job from `specs/`, with the tests' databases in place of its own.
+    pub fn sample(name: &str) -> Self {
+        let root = env!("CARGO_MANIFEST_DIR");
+        let job = fs::read_to_string(format!("{root}/specs/{name}.toml")).unwrap();
+        let job = job
+            .replacen(&format!("datasource = \"{name}\""), "datasource = \"{name}\"", 1)
+            .replace("\"../", &format!("\"{root}/"));
+        Self::new(&job.replace("\"shop\"", "\"pg\"").replace("\"sample\"", "\"lite\""))
+    }
+
+    /// Gives the scene a PostgreSQL schema of its own, in which [`Self::pg`] and the job work.
+    pub fn with_postgres(self) -> Self {
+        postgres(&format!("CREATE SCHEMA {}", self.name));
+        Self { postgres: format!("url = '{}?options=-csearch_path%3D{}'", postgres_url(), self.name), ..self }
+    }
+
+    pub fn pg(&self, sql: &str) -> Vec<Vec<Option<String>>> {
+        postgres(&format!("SET search_path = {}; SET TimeZone = UTC; {sql}", self.name))
+    }
+
+    /// Runs a script from `sample-data/`, with these values for its `:names`.
+    pub fn pg_sample(&self, name: &str, values: &[(&str, &str)]) {
+        let script = values.iter().fold(sample_data(name), |script, (name, value)| script.replace(name, value));
+        self.pg(script.split("VACUUM").next().unwrap());
     }
 
     pub fn on_s3(self, endpoint: &str) -> Self {

@@ -16,6 +16,22 @@ pub struct Spill {
     length: AtomicU64,
 }
 
+/// Bytes that are in memory or in the file.
+#[derive(Clone)]
+pub enum Held {
+    Memory(Bytes),
+    Spilled(Range<u64>),
+}
+
+impl Held {
+    pub fn length(&self) -> usize {
+        match self {
+            Self::Memory(bytes) => bytes.len(),
+            Self::Spilled(range) => (range.end - range.start) as usize,
+        }
+    }
+}
+
 impl Spill {
     pub fn new(room: usize) -> Self {
         Self { room: room.into(), file: OnceLock::new(), length: 0.into() }
@@ -24,6 +40,21 @@ impl Spill {
     /// Whether so many more bytes may stay in memory.
     pub fn admits(&self, bytes: usize) -> bool {
         self.room.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |room| room.checked_sub(bytes)).is_ok()
+    }
+
+    pub fn hold(&self, bytes: Vec<u8>) -> Result<Held> {
+        if self.admits(bytes.capacity()) {
+            Ok(Held::Memory(bytes.into()))
+        } else {
+            self.write(&bytes).map(Held::Spilled)
+        }
+    }
+
+    pub fn fetch(&self, held: &Held) -> Result<Bytes> {
+        match held {
+            Held::Memory(bytes) => Ok(bytes.clone()),
+            Held::Spilled(range) => self.read(range.clone()),
+        }
     }
 
     pub fn write(&self, bytes: &[u8]) -> Result<Range<u64>> {

@@ -8,8 +8,8 @@ use std::sync::Mutex;
 
 use bytes::{Buf, Bytes};
 
-use super::entry::Entry;
-use super::spill::Spill;
+use super::Spill;
+use super::entry::{Entry, Prefix};
 use crate::error::{Error, Result};
 
 const READ_BYTES: u64 = 32 << 10;
@@ -24,7 +24,7 @@ pub struct Sorter {
 struct Run {
     bytes: Bytes,
     spilled: Range<u64>,
-    prefix: u128,
+    prefix: Prefix,
 }
 
 impl Sorter {
@@ -35,9 +35,9 @@ impl Sorter {
     /// Takes entries in any order.
     pub fn add(&self, entries: &[u8]) -> Result<()> {
         let (mut rest, key) = (entries, |entry| Entry::first(entry).map(|entry| entry.key));
-        let mut order: Vec<(u128, &[u8])> =
+        let mut order: Vec<(Prefix, &[u8])> =
             Entry::all(entries).filter_map(|entry| Some((entry.prefix(), rest.split_off(..entry.size())?))).collect();
-        order.sort_unstable_by(|(a_prefix, a), (b_prefix, b)| a_prefix.cmp(b_prefix).then_with(|| key(a).cmp(&key(b))));
+        order.sort_unstable_by(|(a_prefix, a), (b_prefix, b)| a_prefix.order(*b_prefix, || key(a).cmp(&key(b))));
         let mut sorted = Vec::with_capacity(entries.len());
         order.into_iter().for_each(|(_, entry)| sorted.extend_from_slice(entry));
         let run = match self.spill.admits(sorted.len()) {
@@ -54,13 +54,16 @@ impl Sorter {
         for mut run in self.runs.lock().expect("no holder panics").iter().cloned() {
             heap.extend(run.fill(&self.spill)?.then_some(run));
         }
-        let mut group = Vec::new();
+        let (mut group, mut prefix) = (Vec::new(), Prefix::default());
         while let Some(mut run) = heap.peek_mut() {
             let next = run.entry();
-            if let Some(Entry { key, .. }) = Entry::first(&group).filter(|first| first.key != next.key) {
+            if let Some(Entry { key, .. }) =
+                Entry::first(&group).filter(|first| prefix.order(run.prefix, || first.key.cmp(next.key)).is_ne())
+            {
                 visit(key, &group)?;
                 group.clear();
             }
+            prefix = run.prefix;
             let size = next.size();
             group.extend_from_slice(&run.bytes[..size]);
             run.bytes.advance(size);
@@ -99,7 +102,7 @@ impl Run {
 /// The heap gives its greatest first, so the least key counts as that.
 impl Ord for Run {
     fn cmp(&self, other: &Self) -> Ordering {
-        other.prefix.cmp(&self.prefix).then_with(|| other.entry().key.cmp(self.entry().key))
+        other.prefix.order(self.prefix, || other.entry().key.cmp(self.entry().key))
     }
 }
 

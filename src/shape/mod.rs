@@ -1,0 +1,16 @@
+//! Makes fewer or better-ordered rows of a flow, within a bound on memory. Its calls block.
+
+mod aggregate;
+mod aside;
+mod cluster;
+mod exact_sum;
+mod group;
+mod interner;
+mod keys;
+mod members;
+mod partition;
+
+pub use aside::SetAside;
+pub use cluster::{Clustering, Summary, cluster, try_tolerances};
+pub use group::group;
+pub use partition::partition;
