@@ -35,5 +35,6 @@ pub mod part;
 pub mod progress;
 pub mod query;
 pub mod schema;
+pub mod stop;
 pub mod threads;
 pub mod version;

@@ -7,7 +7,7 @@ use crate::figures::{Digest, Figures};
 use crate::interval::Interval;
 use crate::schema::{FILE_FIELD, Field};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Format {
     Parquet,
@@ -100,14 +100,48 @@ impl Staged {
     }
 }
 
-/// Staged rows that Druid was seen to serve.
+/// Staged rows with their place in a chunk's history. The ledger takes one only once it is verified.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {
     /// Counts from 1 in each chunk.
     pub number: u32,
     /// The version of the segments that held the rows. None if it was empty without needing any, or expired.
     pub druid_version: Option<String>,
+    pub cause: Cause,
+    /// Whether only `ingest --interval` may load over it.
+    pub is_held: bool,
+    /// The segments of another loader that it took the place of.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replaced: Vec<SegmentName>,
     pub staged: Staged,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Load,
+    Adopt,
+    Delete,
+    /// The chunk lies behind a drop rule, and its rows are no longer kept.
+    Expiry,
+    /// It has the rows of this earlier version. Zero is no rows.
+    Rollback(u32),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SegmentName {
+    pub id: String,
+    pub interval: Interval,
+}
+
+impl Version {
+    pub fn new(number: u32, cause: Cause, staged: Staged) -> Self {
+        Self { number, druid_version: None, cause, is_held: false, replaced: Vec::new(), staged }
+    }
+
+    pub fn chunk(&self) -> Interval {
+        self.staged.chunk
+    }
 }
 
 /// What an upsert job remembers beside its chunks. It changes only together with them.

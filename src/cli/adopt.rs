@@ -5,7 +5,6 @@ use clap::Args;
 use super::progress::Display;
 use super::{Global, Output};
 use crate::error::Result;
-use crate::job::Engine;
 use crate::run;
 
 #[derive(Args)]
@@ -16,9 +15,7 @@ pub struct Adopt {
 
 impl Adopt {
     pub(super) async fn run(self, global: &Global) -> Result<Output> {
-        let mut job = global.job(&self.job)?;
-        // Nothing is published, so no segment need be built.
-        job.engine = Engine::Indexer;
+        let job = global.job_to_read(&self.job)?;
         let display = Display::new();
         let report = run::adopt(&job, global.options(), &|event| display.show(event)).await?;
         Output::of_load(&report, display, "Druid has no rows that the ledger does not know")

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::progress::Display;
 use super::{Global, Output, table};
 use crate::error::{Error, Result};
-use crate::job::{Engine, Mode};
+use crate::job::Mode;
 use crate::run::{self, Candidates, Trial};
 
 #[derive(Args)]
@@ -31,8 +31,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub(super) async fn run(mut self, global: &Global) -> Result<Output> {
-        let mut job = global.job(&self.job)?;
-        job.engine = Engine::Indexer;
+        let job = global.job_to_read(&self.job)?;
         if job.mode == Mode::Upsert {
             return Err(Error::usage("an upsert sees only the changes, so it cannot be clustered"));
         }

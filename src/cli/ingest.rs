@@ -3,9 +3,8 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::progress::Display;
-use super::{Global, Output};
-use crate::error::{Error, Result};
-use crate::interval::{Granularity, Interval};
+use super::{Global, Output, chunks_of};
+use crate::error::Result;
 use crate::job::{Engine, Mode};
 use crate::run::{self, Options};
 
@@ -19,7 +18,7 @@ pub struct Ingest {
     /// Print the SQL and the spec, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Publish even chunks that are unchanged
+    /// Publish even chunks that are unchanged, and end the pause that follows an upsert's rollback
     #[arg(long)]
     force: bool,
     /// Allow a chunk to lose more than max_shrink of its rows, or all of them
@@ -32,13 +31,11 @@ pub struct Ingest {
 
 impl Ingest {
     pub(super) async fn run(self, global: &Global) -> Result<Output> {
-        let mut job = global.job(&self.job)?;
-        job.engine = self.engine.unwrap_or(job.engine);
-        let named = match (self.interval, job.mode) {
-            (Some(interval), _) => job.calendar.chunks(&interval)?,
-            (None, Mode::Upsert | Mode::Snapshot) => Vec::new(),
-            (None, Mode::Replace) if job.calendar.granularity == Granularity::All => vec![Interval::ETERNITY],
-            (None, Mode::Replace) => return Err(Error::usage("say what to load, as in --interval 2026-03-01T10")),
+        let job = global.job_on(&self.job, self.engine)?;
+        let named = if job.mode != Mode::Replace && self.interval.is_none() {
+            Vec::new()
+        } else {
+            chunks_of(&job, self.interval.as_deref())?
         };
         let options = Options { force: self.force, allow_shrink: self.allow_shrink, ..global.options() };
         if self.dry_run {

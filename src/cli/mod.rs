@@ -2,9 +2,16 @@
 
 mod adopt;
 mod cluster;
+mod delete;
+mod diff;
+mod gc;
+mod history;
 mod ingest;
 mod progress;
+mod rollback;
+mod signals;
 mod status;
+mod verify;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -18,8 +25,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::error::{Error, Kind, Result};
-use crate::interval::Written;
-use crate::job::Job;
+use crate::interval::{Granularity, Interval, Written};
+use crate::job::{Engine, Job};
 use crate::run::{ChunkReport, Options, Report};
 
 /// Below this, buffers of a fixed size would take most of it.
@@ -41,6 +48,18 @@ enum Command {
     Ingest(ingest::Ingest),
     /// Show what is loaded, missing, failed or running
     Status(status::Status),
+    /// List the versions that are kept
+    History(history::History),
+    /// Compare what is served with the ledger, and with --source the source too
+    Verify(verify::Verify),
+    /// Show which rows a reload would add, remove and change
+    Diff(diff::Diff),
+    /// Serve an earlier version again, and hold it
+    Rollback(rollback::Rollback),
+    /// Empty some chunks, and hold them
+    Delete(delete::Delete),
+    /// Expire superseded versions, and delete the files that nothing uses
+    Gc(gc::Gc),
     /// Take over rows that something else loaded, and rebuild the key index
     Adopt(adopt::Adopt),
     /// Rank ways to cluster dimensions, without loading anything
@@ -72,6 +91,22 @@ impl Global {
     fn job(&self, path: &Path) -> Result<Job> {
         Job::load(path, self.config.as_deref())
     }
+
+    fn job_on(&self, path: &Path, engine: Option<Engine>) -> Result<Job> {
+        self.job(path).map(|job| Job { engine: engine.unwrap_or(job.engine), ..job })
+    }
+
+    /// For a command that publishes nothing, and so needs none of the direct engine's permissions.
+    fn job_to_read(&self, path: &Path) -> Result<Job> {
+        self.job_on(path, Some(Engine::Indexer))
+    }
+}
+
+/// A job that has only one chunk needs no interval.
+fn chunks_of(job: &Job, interval: Option<&str>) -> Result<Vec<Interval>> {
+    let only = (job.calendar.granularity == Granularity::All).then_some("all");
+    job.calendar
+        .chunks(interval.or(only).ok_or_else(|| Error::usage("say which chunks, as in --interval 2026-03-01T10"))?)
 }
 
 /// A command's result in both its forms. It may have something to show and still have failed.
@@ -114,10 +149,17 @@ pub fn main() -> ExitCode {
         std::process::exit(exit_code(Kind::Bug).into());
     }));
     let run = async {
+        tokio::spawn(signals::Signals::catch()?.stop_on_next());
         match command {
             Command::Ingest(ingest) => ingest.run(&global).await,
             Command::Adopt(adopt) => adopt.run(&global).await,
             Command::Cluster(cluster) => cluster.run(&global).await,
+            Command::History(history) => history.run(&global).await,
+            Command::Verify(verify) => verify.run(&global).await,
+            Command::Diff(diff) => diff.run(&global).await,
+            Command::Rollback(rollback) => rollback.run(&global).await,
+            Command::Delete(delete) => delete.run(&global).await,
+            Command::Gc(gc) => gc.run(&global).await,
             Command::Status(status) => status.run(&global).await,
         }
     };
@@ -164,7 +206,7 @@ fn word(value: impl Serialize) -> String {
 }
 
 /// One line of a listing of chunks.
-fn chunk_line(interval: crate::interval::Interval, word: &str, rows: u64, version: Option<u32>) -> String {
+fn chunk_line(interval: Interval, word: &str, rows: u64, version: Option<u32>) -> String {
     let interval = interval.brief();
     let held = version.map(|version| format!("{:>13} rows  version {version}", HumanCount(rows).to_string()));
     format!("{interval}  {word:<10}{}", held.unwrap_or_default()).trim_end().to_owned()

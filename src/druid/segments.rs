@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::http::{Druid, Service};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
+use crate::version::SegmentName;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -19,9 +20,15 @@ pub struct Segment {
     pub load_spec: Value,
     #[serde(default)]
     last_compaction_state: Value,
+    #[serde(default)]
+    pub size: u64,
 }
 
 impl Segment {
+    pub fn name(&self) -> SegmentName {
+        SegmentName { id: self.id.clone(), interval: self.interval }
+    }
+
     pub fn is_tombstone(&self) -> bool {
         self.load_spec["type"] == "tombstone"
     }
@@ -79,7 +86,7 @@ impl Druid {
     }
 
     /// Marks segments used or unused, by id. By interval, it would hit the new segments too.
-    pub async fn mark(&self, segments: &[&Segment], used: bool) -> Result<()> {
+    pub async fn mark(&self, segments: &[SegmentName], used: bool) -> Result<()> {
         let Some(span) = Interval::span(segments.iter().map(|segment| segment.interval)) else { return Ok(()) };
         let body = json!({"segmentIds": segments.iter().map(|segment| &segment.id).collect::<Vec<_>>()});
         let path = format!("v1/datasources/{}/{}", self.datasource, if used { "markUsed" } else { "markUnused" });

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::http::{Druid, Service};
 use super::pause;
 use crate::error::{Error, Result, excerpt};
+use crate::interval::{Interval, parse_iso};
 
 const TASKS: &str = "/druid/indexer/v1/task";
 
@@ -60,6 +61,30 @@ impl Druid {
         })
     }
 
+    /// For a task that builds segments and has succeeded: the time in which it took its locks.
+    pub async fn successful_load(&self, id: &str) -> Result<Option<Interval>> {
+        let reply: Value = self.call(Service::Overlord, &format!("{TASKS}/{id}/status"), None).await?.json()?;
+        let status = &reply["status"];
+        let start = status["createdTime"]
+            .as_str()
+            .and_then(parse_iso)
+            .filter(|_| status["statusCode"] == "SUCCESS" && status["type"] != "noop");
+        Ok(start
+            .zip(status["duration"].as_i64())
+            .map(|(start, duration)| Interval { start, end: start + duration + 1 }))
+    }
+
+    /// Submits a task, and waits until it has succeeded.
+    pub async fn run(&self, id: &str, task: &Value) -> Result<()> {
+        self.submit(task).await?;
+        self.await_start(id).await?;
+        match self.await_task(id).await? {
+            TaskState::Succeeded => Ok(()),
+            TaskState::Failed(summary) => Err(self.task_failure(id, &summary).await),
+            _ => Err(Error::unavailable(format!("Druid has forgotten its task {id}"))),
+        }
+    }
+
     /// Stops a task that finds no slot or no lock within `lock_timeout`.
     pub async fn await_start(&self, id: &str) -> Result<()> {
         let started = Instant::now();
@@ -79,12 +104,12 @@ impl Druid {
         }
     }
 
-    /// Polls until the task is not running, or `patience` runs out.
-    pub async fn await_task(&self, id: &str, patience: Duration) -> Result<TaskState> {
+    /// Polls until the task is not running.
+    pub async fn await_task(&self, id: &str) -> Result<TaskState> {
         let started = Instant::now();
         loop {
             let state = self.task_state(id).await?;
-            if state != TaskState::Running || started.elapsed() >= patience {
+            if state != TaskState::Running {
                 return Ok(state);
             }
             tokio::time::sleep(pause(started)).await;
@@ -92,7 +117,7 @@ impl Druid {
     }
 
     /// Why a task failed. A parent says only which phase did, so this also asks a subtask, as far as Druid allows.
-    pub async fn task_failure(&self, id: &str, summary: &str) -> Error {
+    async fn task_failure(&self, id: &str, summary: &str) -> Error {
         let subtask = self.failed_subtask(id).await;
         let (culprit, summary) =
             subtask.as_ref().map_or((id, summary), |(id, summary)| (id.as_str(), summary.as_str()));

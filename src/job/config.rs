@@ -89,6 +89,7 @@ struct StoreTable {
     region: Option<Text>,
     access_key_id: Option<Text>,
     secret_access_key: Option<Text>,
+    lease: Option<Text>,
 }
 
 #[derive(Deserialize)]
@@ -164,6 +165,12 @@ impl Config {
             }
             _ => Ok(Location::Folder(self.file.resolve(".segmill")?)),
         }
+    }
+
+    /// How long a run's hold on its chunks outlasts its last sign of life.
+    pub fn lease(&self) -> Result<Duration> {
+        let written = self.written.store.as_ref().and_then(|store| store.get_ref().lease.clone());
+        Ok(self.duration(&written, Duration::from_secs(20))?.clamp(Duration::from_secs(1), Duration::from_hours(24)))
     }
 
     pub fn druid(&self) -> Result<DruidConfig> {

@@ -10,6 +10,7 @@ mod toml_file;
 
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::time::Duration;
 
 use chrono_tz::{TZ_VARIANTS, Tz};
 use serde::Deserialize;
@@ -51,7 +52,10 @@ pub struct Job {
     pub partition_by: Vec<usize>,
     /// About the most rows in a segment that `partition_by` cuts.
     pub segment_rows: usize,
+    /// How long a superseded version is kept.
+    pub retain: Duration,
     pub store: Location,
+    pub lease: Duration,
     pub druid: DruidConfig,
 }
 
@@ -86,6 +90,7 @@ struct JobFile {
     format: Option<Keyword<FileFormat>>,
     compression: Option<Spanned<Keyword<Compression>>>,
     max_shrink: Option<Spanned<f64>>,
+    retain: Option<Spanned<String>>,
     partition_by: Option<Spanned<OneOrMore>>,
     segment_rows: Option<Spanned<NonZeroUsize>>,
     transform: Option<Spanned<String>>,
@@ -185,7 +190,11 @@ impl Job {
             mode,
             key,
             latest_by,
+            retain: written
+                .retain
+                .map_or(Ok(Duration::from_hours(72)), |text| file.duration(text.get_ref(), text.span()))?,
             store: config.store()?,
+            lease: config.lease()?,
             druid: config.druid()?,
         })
     }

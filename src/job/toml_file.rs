@@ -45,7 +45,11 @@ impl TomlFile {
     }
 
     pub fn duration(&self, text: &str, span: Range<usize>) -> Result<std::time::Duration> {
-        humantime::parse_duration(text).map_err(|_| self.error(span, "write a duration such as \"90s\" or \"15m\""))
+        let century = std::time::Duration::from_hours(100 * 366 * 24);
+        humantime::parse_duration(text)
+            .ok()
+            .filter(|&duration| duration <= century)
+            .ok_or_else(|| self.error(span, "write a duration such as \"90s\" or \"15m\""))
     }
 
     /// Makes absolute a path that is written in this file.

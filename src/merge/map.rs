@@ -61,6 +61,11 @@ impl<'a> Map<'a> {
         })
     }
 
+    /// The keys on the store of a map that was just opened.
+    pub fn objects(self) -> Vec<String> {
+        self.ahead.into_iter().map(|leaf| leaf.object).chain(self.root).collect()
+    }
+
     pub fn get(&mut self, key: &[u8]) -> Result<Option<&[u8]>> {
         let open = self.seek(key)?;
         Ok(Entry::first(&open.old[open.at..]).filter(|entry| entry.key == key).map(|entry| entry.value))

@@ -2,35 +2,27 @@
 
 use tokio::task::block_in_place;
 
-use super::report::{Done, Ending, Report, Stopwatch};
+use super::report::{Done, Ending, Report};
+use super::session::Session;
 use super::{Options, Run};
 use crate::error::Result;
 use crate::job::{Job, Mode};
-use crate::ledger::Ledger;
+use crate::ledger::{Entry, Ledger, Terms};
 use crate::progress::{Event, Progress};
 use crate::transform::Flow;
 use crate::version::{Feed, Version};
 
 /// Also rebuilds an upsert's key index.
 pub async fn adopt(job: &Job, options: Options, progress: Progress<'_>) -> Result<Report> {
-    let mut watch = Stopwatch::new(progress);
-    watch.step("checking");
-    let run = Run::new(job, &[], options, progress).await?;
-    let (mut ledger, _) = tokio::try_join!(run.open_ledger(), run.target.check(&[]))?;
-    run.target.settle(ledger.open_tasks()).await?;
-
-    watch.step("staging");
-    let (versions, feed) = match run.read_druid(&ledger).await {
-        Ok(read) => read,
-        Err(error) => {
-            run.uploads.discard(|_| true).await;
-            return Err(error.note("Nothing was adopted."));
-        }
+    let adopt = async |run: &mut Run, Session { ledger, .. }: &mut Session| {
+        run.step("staging");
+        let (versions, feed) = run.read_druid(ledger).await?;
+        run.step("recording");
+        let done =
+            versions.into_iter().map(|version| Done { chunk: version.chunk(), ending: Ending::Adopted(version) });
+        Ok(run.record(ledger, done.collect(), Vec::from_iter(feed.map(Entry::Feed))).await)
     };
-    watch.step("recording");
-    let done =
-        versions.into_iter().map(|version| Done { chunk: version.staged.chunk, ending: Ending::Adopted(version) });
-    Ok(run.record(&mut ledger, done.collect(), feed).await.timed(watch))
+    Run::new(job, &[], options, progress).await?.exclusively(&[], Terms::default(), adopt).await
 }
 
 impl Run<'_> {
@@ -47,6 +39,6 @@ impl Run<'_> {
             Some(feed) => Some(self.reindex(ledger, feed, &staged).await?),
             None => None,
         };
-        Ok((export.confirm(staged).await?, feed))
+        Ok((export.confirm(staged, |chunk| ledger.next_number(chunk)).await?, feed))
     }
 }

@@ -1,14 +1,17 @@
 //! Decides what each staged chunk needs, and refuses a load that would lose too much.
 
+use std::collections::HashMap;
+
 use super::Run;
 use super::report::{Done, Ending};
-use crate::druid::Rules;
+use super::session::Session;
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::job::Mode;
 use crate::ledger::Ledger;
+use crate::stage;
 use crate::target::Survey;
-use crate::version::{Staged, Version};
+use crate::version::{Cause, Staged, Version};
 
 pub struct Decisions {
     /// The chunks that need no publishing.
@@ -19,62 +22,119 @@ pub struct Decisions {
 
 /// A version to publish.
 pub struct Change {
-    pub staged: Staged,
-    pub number: u32,
+    pub version: Version,
     /// The version that Druid serves now, if it is one of ours.
     pub previous: Option<Version>,
+    /// Whether an earlier run has published it already, so that it needs only to be verified.
+    pub has_landed: bool,
+}
+
+impl Decisions {
+    /// Nothing is decided yet. Also gives the current versions of these chunks.
+    pub(super) async fn begin(
+        run: &Run<'_>,
+        ledger: &Ledger,
+        chunks: &[Interval],
+    ) -> Result<(Self, HashMap<Interval, Version>)> {
+        let (before, current) = tokio::try_join!(run.target.survey(chunks), ledger.current(chunks))?;
+        Ok((Self { done: Vec::new(), changes: Vec::new(), before }, current))
+    }
+
+    /// Has this version take the place of whatever is served.
+    pub fn put(&mut self, ledger: &Ledger, mut version: Version, current: Option<Version>) {
+        let chunk = version.chunk();
+        if version.staged.rows() == 0 && !self.before.has_rows(chunk) {
+            return self.done.push(Done { chunk, ending: Ending::Published(version) });
+        }
+        if ledger.is_settled(chunk) && current.as_ref().is_none_or(|current| self.before.is_overwritten(current)) {
+            version.replaced = self.before.segments(chunk);
+        }
+        let previous = current.filter(|current| ledger.is_settled(chunk) && self.before.descends_from(current));
+        self.changes.push(Change { version, previous, has_landed: false });
+    }
 }
 
 impl Run<'_> {
-    pub(super) async fn decide(&self, ledger: &Ledger, rules: &Rules, staged: Vec<Staged>) -> Result<Decisions> {
+    pub(super) async fn decide(
+        &self,
+        Session { ledger, rules, .. }: &Session,
+        staged: Vec<Staged>,
+    ) -> Result<Decisions> {
+        let staged = self.without_held(ledger, staged).await;
         let chunks: Vec<Interval> = staged.iter().map(|staged| staged.chunk).collect();
-        let (before, mut current) = tokio::try_join!(self.target.survey(&chunks), ledger.current(&chunks))?;
+        let (mut decisions, mut current) = Decisions::begin(self, ledger, &chunks).await?;
 
         // After a task that nobody verified, equal figures do not show which version Druid serves.
-        let is_settled = |chunk| ledger.chunk(chunk).is_none_or(|chunk| chunk.open_tasks.is_empty());
-        let alike = staged.iter().filter(|staged| !self.options.force && is_settled(staged.chunk));
+        let alike = staged.iter().filter(|staged| !self.options.force && ledger.is_settled(staged.chunk));
         let alike =
             alike.filter_map(|staged| current.get(&staged.chunk).filter(|current| current.staged.loads_like(staged)));
-        let served = self.target.still_serves(&before, &alike.collect::<Vec<_>>()).await?;
+        let differences = self.target.differences(&decisions.before, &alike.collect::<Vec<_>>()).await?;
 
-        let (mut done, mut changes) = (Vec::new(), Vec::new());
         for staged in staged {
             let (chunk, current) = (staged.chunk, current.remove(&staged.chunk));
-            let number = current.as_ref().map_or(1, |current| current.number + 1);
+            let is_served = differences.get(&chunk).is_some_and(Vec::is_empty);
+            let version = Version::new(ledger.next_number(chunk), Cause::Load, staged);
             let ending = match current {
-                // The rows are kept all the same, so that their keys stay known.
-                _ if rules.discarding(chunk, chrono::Utc::now()).is_some() => {
-                    Ending::Expired(Version { number, druid_version: None, staged })
-                }
-                Some(current) if served.contains(&chunk) && current.staged.digest == staged.digest => {
+                _ if rules.discarding(chunk, chrono::Utc::now()).is_some() => self.expire(version, current),
+                Some(current) if is_served && current.staged.digest == version.staged.digest => {
                     Ending::Unchanged(current)
                 }
                 // Only something that Druid does not see has changed.
-                Some(current) if served.contains(&chunk) => Ending::Stored(Version { number, staged, ..current }),
-                None if staged.rows() == 0 && !before.has_rows(chunk) => Ending::Empty,
+                Some(current) if is_served => {
+                    Ending::Stored(Version { druid_version: current.druid_version, ..version })
+                }
+                None if version.staged.rows() == 0 && !decisions.before.has_rows(chunk) => Ending::Empty,
                 current => {
-                    // An upsert's deletes and moves are meant, and it names chunks only to repair them.
-                    if self.job.mode != Mode::Upsert || self.named.binary_search(&chunk).is_ok() {
-                        self.guard_shrink(&staged, current.as_ref(), &before)?;
-                    } else if is_settled(chunk)
-                        && current.as_ref().is_some_and(|current| before.is_overwritten(current))
-                    {
-                        return Err(Error::data(format!(
-                            "something else has loaded rows into {chunk}, which this upsert would erase"
-                        ))
-                        .note(format!("To give them up, run `ingest --interval {chunk}` first.")));
-                    }
-                    if staged.rows() > 0 || before.has_rows(chunk) {
-                        let previous = current.filter(|current| is_settled(chunk) && before.descends_from(current));
-                        changes.push(Change { staged, number, previous });
-                        continue;
-                    }
-                    Ending::Published(Version { number, druid_version: None, staged })
+                    self.guard(ledger, &version.staged, current.as_ref(), &decisions.before)?;
+                    decisions.put(ledger, version, current);
+                    continue;
                 }
             };
-            done.push(Done { chunk, ending });
+            decisions.done.push(Done { chunk, ending });
         }
-        Ok(Decisions { done, changes, before })
+        Ok(decisions)
+    }
+
+    /// A chunk that was rolled back or deleted is loaded only by name.
+    async fn without_held(&self, ledger: &Ledger, staged: Vec<Staged>) -> Vec<Staged> {
+        let is_skipped =
+            |staged: &Staged| self.named.is_empty() && ledger.is_held(staged.chunk) && ledger.is_settled(staged.chunk);
+        let (held, free): (Vec<Staged>, Vec<Staged>) = staged.into_iter().partition(is_skipped);
+        for Staged { chunk, figures, .. } in &held {
+            self.warn(&format!(
+                "{0} is held, so {1} rows were not loaded; `ingest --interval {0}` releases it",
+                chunk.brief(),
+                figures.rows
+            ));
+        }
+        self.discard_files(held.iter().map(|staged| staged.chunk)).await;
+        free
+    }
+
+    /// An upsert keeps the rows for a while all the same, so that their keys stay known.
+    pub(super) fn expire(&self, version: Version, current: Option<Version>) -> Ending {
+        let rows = version.staged.rows();
+        let version = match current {
+            _ if self.job.mode == Mode::Upsert => Some(version),
+            Some(current) if current.cause == Cause::Expiry => None,
+            _ => Some(Version::new(version.number, Cause::Expiry, stage::empty(self.job, version.chunk()))),
+        };
+        Ending::Expired { rows, version }
+    }
+
+    fn guard(&self, ledger: &Ledger, staged: &Staged, current: Option<&Version>, before: &Survey) -> Result<()> {
+        let chunk = staged.chunk;
+        // An upsert's deletes and moves are meant, and it names chunks only to repair them.
+        if self.job.mode != Mode::Upsert || self.named.binary_search(&chunk).is_ok() {
+            return self.guard_shrink(staged, current, before);
+        }
+        if ledger.is_settled(chunk) && current.is_some_and(|current| before.is_overwritten(current)) {
+            return Err(Error::data(format!(
+                "something else has loaded rows into {chunk}, which this upsert would erase"
+            ))
+            .note(format!("To give them up, run `ingest --interval {chunk}` first.")));
+        }
+        Ok(())
     }
 
     /// A lagging replica or a broken query looks just like rows that were deleted.

@@ -33,7 +33,7 @@ pub async fn dry_run(job: &Job, named: &[Interval], options: Options) -> Result<
         _ => block_in_place(|| source::plan(job, Scope::Chunks(named)))?,
     };
 
-    let chunk = named.first().copied().or_else(|| job.calendar.chunk_at(run.now().timestamp_millis()));
+    let chunk = named.first().copied().or_else(|| job.calendar.chunk_at(run.began.timestamp_millis()));
     let chunk = chunk.ok_or_else(|| Error::usage("--now is out of range"))?;
     let mut version = stage::empty(job, chunk);
     version.files.push(StagedFile {

@@ -5,7 +5,7 @@ use tokio::task::block_in_place;
 use super::Run;
 use crate::error::Result;
 use crate::interval::Interval;
-use crate::ledger::{Duty, Entry, Event, Ledger};
+use crate::ledger::{Duty, Entry, Ledger};
 use crate::source;
 
 impl Run<'_> {
@@ -21,6 +21,6 @@ impl Run<'_> {
         block_in_place(|| self.job.sources.iter().try_for_each(|source| source::run_on_change(source, owed.span)))
             .map_err(|error| error.note("The load itself stands, and the next run tries the hook again."))?;
         let paid = Entry::Paid { duty: Duty::OnChange, through: owed.record };
-        ledger.append(&self.id, self.now(), Event::Commit(vec![paid])).await
+        self.commit(ledger, vec![paid]).await
     }
 }

@@ -5,7 +5,7 @@ use tokio::task::block_in_place;
 use super::Run;
 use crate::error::{Error, Result};
 use crate::interval::Interval;
-use crate::ledger::{Entry, Event, Ledger};
+use crate::ledger::{Entry, Ledger};
 use crate::merge::{LEAF_BYTES, Map, Origin};
 use crate::version::{Feed, Staged};
 
@@ -23,8 +23,7 @@ impl Run<'_> {
             return Ok(feed);
         }
         let feed = self.reindex(ledger, feed, &[]).await?;
-        ledger.append(&self.id, self.now(), Event::Commit(vec![Entry::Feed(feed.clone())])).await?;
-        self.uploads.keep();
+        self.commit(ledger, vec![Entry::Feed(feed.clone())]).await?;
         Ok(feed)
     }
 

@@ -1,13 +1,14 @@
 //! Publishes changed chunks, verifies them, and undoes those that are certainly wrong.
 
+use std::sync::atomic::Ordering;
+
 use super::Run;
 use super::decide::Change;
-use super::report::{Done, Ending, Stopwatch};
+use super::report::{Done, Ending};
 use crate::druid::Segment;
 use crate::error::{Error, Kind, Result};
 use crate::interval::Interval;
-use crate::job::Mode;
-use crate::ledger::{Event, Ledger};
+use crate::ledger::{Entry, Event, Ledger, Plan};
 use crate::progress;
 use crate::target::{Survey, Verdict};
 use crate::version::{Staged, Version};
@@ -18,30 +19,36 @@ impl Run<'_> {
         ledger: &mut Ledger,
         before: &Survey,
         changes: Vec<Change>,
-        watch: &mut Stopwatch<'_>,
+        together: Vec<Entry>,
     ) -> Vec<Done> {
         if changes.is_empty() {
             return Vec::new();
         }
-        let versions: Vec<&Staged> = changes.iter().map(|change| &change.staged).collect();
-        watch.step("publishing");
-        // After a failure, new segments may be ours or another loader's. The task stays open, so the next run publishes again.
-        let sent = self.send(ledger, before, &versions).await;
+        let are_one = !together.is_empty();
         let verified = async {
-            sent?;
-            watch.step("verifying");
-            self.target.verify(before, &versions).await
+            let unsent: Vec<&Staged> =
+                changes.iter().filter(|change| !change.has_landed).map(|change| &change.version.staged).collect();
+            if !unsent.is_empty() {
+                self.step("publishing");
+                self.has_begun_publishing.store(true, Ordering::Relaxed);
+                let versions = changes.iter().map(|change| change.version.clone()).collect();
+                self.append(ledger, Event::Plan(Plan { versions, together })).await?;
+                // After a failure, new segments may be ours or another loader's. The task stays open for the next run.
+                self.send(ledger, before, &unsent).await?;
+            }
+            self.step("verifying");
+            self.target.verify(before, &changes.iter().map(|change| &change.version.staged).collect::<Vec<_>>()).await
         };
         let mut verdicts = match verified.await {
             Ok(verdicts) => verdicts,
             Err(error) => {
-                return changes.iter().map(|change| Done::failed(change.staged.chunk, error.clone())).collect();
+                return changes.iter().map(|change| Done::failed(change.version.chunk(), error.clone())).collect();
             }
         };
 
         // An upsert's chunks are right only together: a key may have moved from one to another.
         let is_wrong = |verdict: &Verdict| matches!(verdict, Verdict::Mismatch { .. } | Verdict::NeverLoaded(_));
-        let undo_all = self.job.mode == Mode::Upsert && verdicts.values().any(is_wrong);
+        let undo_all = are_one && verdicts.values().any(is_wrong);
         let verified =
             verdicts.iter().filter(|_| !undo_all).filter(|(_, verdict)| matches!(verdict, Verdict::Verified(_)));
         if let Err(error) = self.target.retire(before, verified.map(|(&chunk, _)| chunk)).await {
@@ -51,15 +58,15 @@ impl Run<'_> {
         }
         let mut done = Vec::new();
         for change in changes {
-            let chunk = change.staged.chunk;
+            let chunk = change.version.chunk();
             let failed = |error: Error| Ending::Failed { error, restored: None };
             let ending = match verdicts.remove(&chunk).expect("every version has a verdict") {
                 Verdict::Verified(proof) if undo_all => {
                     let error = Error::data(format!("{chunk} was undone with the rest of its upsert"));
                     self.undo(ledger, before, change.previous, proof.segments(), error).await
                 }
-                Verdict::Verified(proof) => Ending::Published(proof.into_version(change.staged, change.number)),
-                Verdict::NotPublished => failed(self.unread(&change.staged)),
+                Verdict::Verified(proof) => Ending::Published(proof.confirm(change.version)),
+                Verdict::NotPublished => failed(self.unread(&change.version.staged)),
                 Verdict::Unknown(error) => failed(error.context(chunk)),
                 Verdict::NeverLoaded(segments) => {
                     failed(self.withdraw(ledger, before, &segments, never_loaded(chunk)).await)
@@ -80,9 +87,9 @@ impl Run<'_> {
         self.target.publish(before, versions, async |chunks| self.announce(ledger, chunks).await).await
     }
 
-    async fn announce(&self, ledger: &mut Ledger, chunks: Vec<Interval>) -> Result<String> {
+    pub(super) async fn announce(&self, ledger: &mut Ledger, chunks: Vec<Interval>) -> Result<String> {
         let id = format!("segmill_{}_{}_{}", self.job.datasource, self.id, ledger.records() + 1);
-        ledger.append(&self.id, self.now(), Event::Task { id: id.clone(), chunks }).await?;
+        self.append(ledger, Event::Task { id: id.clone(), chunks }).await?;
         (self.progress)(progress::Event::Task(&id));
         Ok(id)
     }
@@ -116,11 +123,14 @@ impl Run<'_> {
         Ending::Failed { error: self.withdraw(ledger, before, new, error).await, restored: None }
     }
 
-    async fn republish(&self, ledger: &mut Ledger, Version { number, staged, .. }: Version) -> Result<Version> {
+    async fn republish(&self, ledger: &mut Ledger, version: Version) -> Result<Version> {
+        let staged = version.staged.clone();
+        // What is published next is not what was planned.
+        self.commit(ledger, vec![Entry::Abandoned(staged.chunk)]).await?;
         let before = self.target.survey(&[staged.chunk]).await?;
         self.send(ledger, &before, &[&staged]).await?;
         match self.target.verify(&before, &[&staged]).await?.remove(&staged.chunk) {
-            Some(Verdict::Verified(proof)) => Ok(proof.into_version(staged, number)),
+            Some(Verdict::Verified(proof)) => Ok(proof.confirm(version)),
             Some(Verdict::NotPublished) => Err(self.unread(&staged)),
             _ => Err(Error::unavailable("it could not be verified either")),
         }
@@ -130,7 +140,7 @@ impl Run<'_> {
     async fn withdraw(&self, ledger: &mut Ledger, before: &Survey, new: &[Segment], error: Error) -> Error {
         let chunk = new[0].interval;
         let withdrawn = async {
-            ledger.check_uncontested().await?;
+            self.commit(ledger, vec![Entry::Abandoned(chunk)]).await?;
             self.target.withdraw(before, chunk, new).await
         };
         match withdrawn.await {

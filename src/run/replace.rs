@@ -11,7 +11,7 @@ use crate::interval::{Chunks, Interval, MAX_CHUNKS, too_many_chunks};
 use crate::job::Mode;
 use crate::ledger::Ledger;
 use crate::merge::Origin;
-use crate::shape;
+use crate::shape::{self, Mapping};
 use crate::source::Scope;
 use crate::transform::Flow;
 use crate::version::Staged;
@@ -24,17 +24,21 @@ impl Run<'_> {
     pub(super) async fn stage_anew(&self, chunks: &[Interval]) -> Result<Prepared> {
         let prepared = block_in_place(|| {
             let counts = Counts::default();
-            let (mut rows, mut clustered) = (self.grouped(&counts)?, None);
-            if let Some(cluster) = &self.job.cluster {
-                let clustering = shape::cluster(cluster, self.job.calendar, rows, self.shares().each * 2)?;
-                (rows, clustered) = (clustering.rows, Some((clustering.mapping, clustering.summary)));
-            }
+            let (rows, clustered) = self.shaped(&counts)?;
             let mut staged = self.stage(chunks, rows)?;
             let counts = counts.into_inner().expect("no holder panics");
             staged.iter_mut().for_each(|staged| staged.rows_in = counts.get(&staged.chunk).copied());
             Ok::<_, Error>(Prepared { staged, clustered, feed: None })
         })?;
         self.uploads.flush().await.map(|()| prepared)
+    }
+
+    /// The rows that the chunks should have, and what their mapping needs. It blocks.
+    pub(super) fn shaped<'r>(&'r self, counts: &'r Counts) -> Result<(Flow<'r>, Option<Mapping>)> {
+        let rows = self.grouped(counts)?;
+        let Some(cluster) = &self.job.cluster else { return Ok((rows, None)) };
+        shape::cluster(cluster, self.job.calendar, rows, self.shares().each * 2)
+            .map(|(rows, mapping)| (rows, Some(mapping)))
     }
 
     /// The rows up to the point where they would be clustered. It blocks.
@@ -62,9 +66,9 @@ impl Run<'_> {
 
     fn unique(&self) -> Result<Flow<'_>> {
         let job = self.job;
-        // In a snapshot, a key's latest row may lie outside the interval.
-        let is_whole = self.named.is_empty() || (job.mode == Mode::Snapshot && !job.key.is_empty());
-        let reading = self.open(if is_whole { Scope::All } else { Scope::Chunks(self.named) })?;
+        // In a snapshot or a log of changes, a key's latest row may lie outside the interval.
+        let is_whole = self.named.is_empty() || (job.mode == Mode::Snapshot && !job.key.is_empty()) || job.has_op();
+        let reading = self.open(if is_whole { Scope::All } else { Scope::Chunks(&self.named) })?;
         let rows = if job.key.is_empty() {
             self.read(reading)
         } else {
@@ -90,7 +94,7 @@ impl Run<'_> {
     pub(super) async fn stage_snapshot(&self, ledger: &Ledger) -> Result<Prepared> {
         let loaded = ledger.chunks().filter(|(_, chunk)| chunk.may_have_rows()).map(|(chunk, _)| chunk);
         if !self.named.is_empty() {
-            let prepared = self.stage_anew(self.named).await?;
+            let prepared = self.stage_anew(&self.named).await?;
             let others: Vec<Interval> = loaded.filter(|chunk| self.named.binary_search(chunk).is_err()).collect();
             return self.refuse_moved_keys(ledger, &others, &prepared.staged).map(|()| prepared);
         }

@@ -8,15 +8,16 @@ use serde::Serialize;
 use crate::error::{Error, excerpt};
 use crate::interval::Interval;
 use crate::ledger::Entry;
-use crate::progress::{Event, Progress};
 use crate::shape::Summary;
 use crate::version::Version;
 
+#[derive(Clone)]
 pub(super) struct Done {
     pub chunk: Interval,
     pub ending: Ending,
 }
 
+#[derive(Clone)]
 pub(super) enum Ending {
     Published(Version),
     /// A new version that Druid cannot tell from the one it serves.
@@ -24,7 +25,12 @@ pub(super) enum Ending {
     Unchanged(Version),
     Adopted(Version),
     /// Behind a drop rule, and so not published.
-    Expired(Version),
+    Expired {
+        rows: u64,
+        version: Option<Version>,
+    },
+    /// It has another loader's rows again.
+    Returned,
     Empty,
     Failed {
         error: Error,
@@ -42,11 +48,14 @@ impl Done {
     }
 
     pub fn is_change(&self) -> bool {
-        matches!(self.ending, Ending::Published(_))
+        matches!(self.ending, Ending::Published(_) | Ending::Returned)
     }
 
     pub fn keeps_files(&self) -> bool {
-        matches!(self.ending, Ending::Published(_) | Ending::Stored(_) | Ending::Expired(_))
+        match &self.ending {
+            Ending::Expired { version, .. } => version.as_ref().is_some_and(|version| !version.staged.files.is_empty()),
+            ending => matches!(ending, Ending::Published(_) | Ending::Stored(_) | Ending::Adopted(_)),
+        }
     }
 
     pub fn into_entries(self) -> Vec<Entry> {
@@ -54,8 +63,11 @@ impl Done {
             Ending::Published(version)
             | Ending::Stored(version)
             | Ending::Adopted(version)
-            | Ending::Expired(version) => vec![Entry::Version(version)],
-            Ending::Unchanged(_) | Ending::Empty => vec![Entry::Checked(self.chunk)],
+            | Ending::Expired { version: Some(version), .. } => vec![Entry::Version(version)],
+            Ending::Returned => vec![Entry::Returned(self.chunk)],
+            Ending::Unchanged(_) | Ending::Empty | Ending::Expired { version: None, .. } => {
+                vec![Entry::Checked(self.chunk)]
+            }
             Ending::Failed { error, restored } => {
                 let failed = Entry::Failed { chunk: self.chunk, error: excerpt(&error.message, 600) };
                 restored.map(Entry::Version).into_iter().chain([failed]).collect()
@@ -73,6 +85,7 @@ pub enum Outcome {
     Empty,
     Expired,
     Adopted,
+    Returned,
     Failed,
 }
 
@@ -91,7 +104,7 @@ pub struct ChunkReport {
     pub error: Option<Error>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Report {
     pub chunks: Vec<ChunkReport>,
     /// The time spent in each step.
@@ -111,14 +124,19 @@ impl Report {
                 Ending::Published(version) => (Outcome::Loaded, Some(version), None),
                 Ending::Stored(version) | Ending::Unchanged(version) => (Outcome::Unchanged, Some(version), None),
                 Ending::Adopted(version) => (Outcome::Adopted, Some(version), None),
-                Ending::Expired(version) => (Outcome::Expired, Some(version), None),
+                Ending::Expired { version, .. } => (Outcome::Expired, version.as_ref(), None),
+                Ending::Returned => (Outcome::Returned, None, None),
                 Ending::Empty => (Outcome::Empty, None, None),
                 Ending::Failed { error, .. } => (Outcome::Failed, None, Some(error.clone())),
             };
             ChunkReport {
                 interval: done.chunk,
                 outcome,
-                rows: version.map_or(0, |version| version.staged.rows()),
+                rows: if let Ending::Expired { rows, .. } = done.ending {
+                    rows
+                } else {
+                    version.map_or(0, |version| version.staged.rows())
+                },
                 version: version.map(|version| version.number),
                 rows_in: version.and_then(|version| version.staged.rows_in),
                 digest: version.map(|version| format!("{:032x}", version.staged.digest.stored)),
@@ -127,7 +145,7 @@ impl Report {
         };
         let mut chunks: Vec<ChunkReport> = done.iter().map(chunk).collect();
         chunks.sort_by_key(|chunk| chunk.interval);
-        Self { chunks, seconds: IndexMap::new(), cluster: None, afterwards: None }
+        Self { chunks, ..Self::default() }
     }
 
     /// The first chunk's failure, with the messages of any that failed differently.
@@ -146,34 +164,23 @@ impl Report {
         }
         self.afterwards = Some(error);
     }
-
-    pub(super) fn timed(self, mut watch: Stopwatch) -> Self {
-        watch.stop();
-        Self { seconds: watch.seconds, ..self }
-    }
 }
 
-/// Announces each step, and times it.
-pub(super) struct Stopwatch<'a> {
-    progress: Progress<'a>,
+#[derive(Default)]
+pub(super) struct Stopwatch {
     running: Option<(&'static str, Instant)>,
     seconds: IndexMap<&'static str, f64>,
 }
 
-impl<'a> Stopwatch<'a> {
-    pub fn new(progress: Progress<'a>) -> Self {
-        Self { progress, running: None, seconds: IndexMap::new() }
-    }
-
-    pub fn step(&mut self, name: &'static str) {
-        self.stop();
-        (self.progress)(Event::Step(name));
-        self.running = Some((name, Instant::now()));
-    }
-
-    fn stop(&mut self) {
-        if let Some((name, started)) = self.running.take() {
+impl Stopwatch {
+    pub fn step(&mut self, next: Option<&'static str>) {
+        if let Some((name, started)) = std::mem::replace(&mut self.running, next.map(|name| (name, Instant::now()))) {
             *self.seconds.entry(name).or_default() += started.elapsed().as_millis() as f64 / 1000.0;
         }
+    }
+
+    pub fn finish(mut self) -> IndexMap<&'static str, f64> {
+        self.step(None);
+        self.seconds
     }
 }

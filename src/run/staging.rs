@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use tokio::task::block_in_place;
 
 use super::Run;
+use super::decide::Decisions;
 use crate::error::Result;
 use crate::interval::Interval;
 use crate::job::Mode;
@@ -13,6 +14,7 @@ use crate::progress::Event;
 use crate::shape;
 use crate::source::{Batch, Reading, Scope};
 use crate::stage::{self, Limits, Settings, Stager};
+use crate::stop;
 use crate::threads::{self, Queue};
 use crate::transform::{Flow, Stored, Tally};
 use crate::version::Staged;
@@ -120,6 +122,18 @@ impl<'a> Run<'a> {
         })
     }
 
+    /// Druid would read a file that another run staged without comparing its checksum.
+    pub(super) fn check_files(&self, decisions: &Decisions) -> Result<()> {
+        let unread = decisions
+            .changes
+            .iter()
+            .map(|change| &change.version.staged)
+            .filter(|staged| !self.target.needs_rows(staged.chunk));
+        block_in_place(|| {
+            unread.flat_map(|staged| &staged.files).try_for_each(|file| stage::fetch(&self.uploads, file).map(drop))
+        })
+    }
+
     /// Deletes what this run staged for these chunks.
     pub(super) async fn discard_files(&self, chunks: impl Iterator<Item = Interval>) {
         let folders: HashSet<String> = chunks.map(|chunk| stage::folder(self.job, chunk, &self.id)).collect();
@@ -127,6 +141,7 @@ impl<'a> Run<'a> {
     }
 
     fn stored(&self, batch: &Batch) -> Result<Stored> {
+        stop::check()?;
         (self.progress)(Event::Rows(batch.frame.height()));
         Stored::new(&self.job.pinned, &batch.frame, batch.file.map(|(name, _)| name))
     }
@@ -141,10 +156,6 @@ impl<'a> Run<'a> {
         for (column, values) in tally.nulled {
             self.warn(&format!("{values} invalid values of `{column}` became null"));
         }
-    }
-
-    pub(super) fn warn(&self, message: &str) {
-        (self.progress)(Event::Warning(message));
     }
 }
 

@@ -9,7 +9,7 @@ use crate::druid::{Druid, TaskState};
 use crate::error::Result;
 use crate::interval::Interval;
 use crate::job::Job;
-use crate::ledger::{Chunk, Ledger};
+use crate::ledger::{self, Chunk, Holder, Ledger};
 use crate::store::Store;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -23,6 +23,8 @@ pub enum State {
     Empty,
     /// No run has tried it.
     Missing,
+    /// It was rolled back or deleted, and only `ingest --interval` loads it again.
+    Held,
     Failed,
     Running,
     /// A task was submitted and has ended, and no run has verified the outcome.
@@ -43,7 +45,10 @@ pub struct ChunkStatus {
 
 /// Of the given chunks, or else of all from the first to the last that the ledger knows. A gap is then one entry.
 pub async fn status(job: &Job, chunks: Option<&[Interval]>) -> Result<Vec<ChunkStatus>> {
-    let ledger = Ledger::open(&Store::open(&job.store).await, &job.datasource, Interval::ALL).await?;
+    let store = Store::open(&job.store).await;
+    let (ledger, mut holders) =
+        tokio::try_join!(Ledger::open(&store, &job.datasource), ledger::holders(&store, &job.datasource))?;
+    holders.retain(Holder::is_live);
     let known: BTreeMap<Interval, Option<&Chunk>> = match chunks {
         Some(chunks) => chunks.iter().map(|&chunk| (chunk, ledger.chunk(chunk))).collect(),
         None => {
@@ -55,13 +60,22 @@ pub async fn status(job: &Job, chunks: Option<&[Interval]>) -> Result<Vec<ChunkS
     let unfinished = known.values().flatten().filter(|chunk| chunk.error.is_none());
     let running = running(job, unfinished.filter_map(|chunk| chunk.open_tasks.last()).collect()).await;
 
+    // A run that holds the whole datasource is at work only where it has a plan.
+    let is_worked_on = |interval: Interval, chunk: Option<&Chunk>| {
+        let is_planned = chunk.is_some_and(|chunk| chunk.plan.is_some());
+        holders
+            .iter()
+            .any(|holder| holder.holds(interval) && (is_planned || !holder.spans.contains(&Interval::ETERNITY)))
+    };
     let status = |(interval, chunk): (Interval, Option<&Chunk>)| {
         let current = chunk.and_then(|chunk| chunk.current);
         let state = match (chunk, chunk.and_then(|chunk| chunk.open_tasks.last()), current) {
+            _ if is_worked_on(interval, chunk) => State::Running,
             (None, ..) => State::Missing,
             (Some(Chunk { error: Some(_), .. }), ..) => State::Failed,
             (_, Some(task), _) if running.contains(task) => State::Running,
             (_, Some(_), _) => State::Unverified,
+            (Some(Chunk { is_held: true, .. }), ..) => State::Held,
             (_, _, None) => State::Empty,
             (_, _, Some(current)) if current.is_expired => State::Expired,
             (_, _, Some(current)) if current.rows == 0 => State::Cleared,

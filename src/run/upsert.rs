@@ -28,7 +28,7 @@ impl Run<'_> {
     fn merge(&self, ledger: &Ledger, feed: &mut Feed) -> Result<Vec<Staged>> {
         let merge = self.new_merge();
         // With files, the staged rows are the truth, so a repair has nothing to read.
-        let repaired = if self.job.sources.iter().any(|source| source.sql().is_some()) { self.named } else { &[] };
+        let repaired = if self.job.sources.iter().any(|source| source.sql().is_some()) { &self.named[..] } else { &[] };
         if self.named.is_empty() {
             self.read_changes(&merge, feed)?;
         } else if !repaired.is_empty() {
@@ -90,8 +90,8 @@ impl Run<'_> {
 
     /// Reads the named chunks from the database and from their staged files, and looks up the keys that differ.
     fn read_repair(&self, merge: &Merge, ledger: &Ledger, feed: &Feed) -> Result<()> {
-        self.read_into(merge, self.open(Scope::Chunks(self.named))?, Origin::Repair, None)?;
-        let current = self.mergeable(ledger, self.named)?;
+        self.read_into(merge, self.open(Scope::Chunks(&self.named))?, Origin::Repair, None)?;
+        let current = self.mergeable(ledger, &self.named)?;
         merge.take(self.read_back(current.values().map(|version| &version.staged)), Origin::Suspect)?;
 
         let (Some(locations), Some(repaired)) = (self.locations(feed)?, Interval::span(self.named.iter().copied()))

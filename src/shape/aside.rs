@@ -30,6 +30,11 @@ impl<'a> SetAside<'a> {
         self.pile.read(piece, None, sink)
     }
 
+    pub fn read_row(&self, piece: u32, row: u32, sink: Sink) -> Result<()> {
+        let piece = &self.pieces[piece as usize];
+        self.pile.read(piece, Some(&(0..piece.rows).map(|own| own == row as usize).collect()), sink)
+    }
+
     pub fn flow(&self) -> Flow<'_> {
         let pieces = Queue::new(self.pieces.iter().collect());
         Flow::shared(move |sink| std::iter::from_fn(|| pieces.next()).try_for_each(|piece| self.read(piece, sink)))

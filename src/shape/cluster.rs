@@ -34,17 +34,16 @@ pub struct Summary {
     pub worst_error: f64,
 }
 
-pub struct Clustering<'a> {
-    pub rows: Flow<'a>,
+pub struct Mapping {
     /// In the columns of [`Cluster::mapping`].
-    pub mapping: Vec<Stored>,
+    pub members: Vec<Stored>,
     pub summary: Summary,
 }
 
-pub fn cluster<'a>(cluster: &'a Cluster, calendar: Calendar, rows: Flow, memory: usize) -> Result<Clustering<'a>> {
+pub fn cluster<'a>(cluster: &'a Cluster, calendar: Calendar, rows: Flow, memory: usize) -> Result<(Flow<'a>, Mapping)> {
     let rows = SetAside::new(&cluster.input, rows, memory / 4)?;
     let groups = find(cluster, calendar, &rows, &[cluster.tolerance], memory)?.remove(0);
-    let (summary, mapping) = (groups.summary(), groups.mapping(cluster));
+    let mapping = Mapping { members: groups.mapping(cluster), summary: groups.summary() };
     let leaders: foldhash::HashMap<Vec<u8>, (String, i64)> = groups
         .groups
         .iter()
@@ -72,7 +71,7 @@ pub fn cluster<'a>(cluster: &'a Cluster, calendar: Calendar, rows: Flow, memory:
         }
         Ok(())
     });
-    Ok(Clustering { rows, mapping, summary })
+    Ok((rows, mapping))
 }
 
 /// What clustering would give at each of these tolerances.

@@ -3,6 +3,7 @@
 mod aggregate;
 mod aside;
 mod cluster;
+mod compare;
 mod exact_sum;
 mod group;
 mod interner;
@@ -11,6 +12,7 @@ mod members;
 mod partition;
 
 pub use aside::SetAside;
-pub use cluster::{Clustering, Summary, cluster, try_tolerances};
+pub use cluster::{Mapping, Summary, cluster, try_tolerances};
+pub use compare::{Comparison, Difference, compare};
 pub use group::group;
 pub use partition::partition;

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
+use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
@@ -141,23 +142,36 @@ pub fn empty(job: &Job, chunk: Interval) -> Staged {
     Staged::empty(chunk, job.schema.fields().to_vec(), job.format)
 }
 
+pub fn chunk_folder(job: &Job, chunk: Interval) -> String {
+    format!("{}/data/{}/", job.datasource, chunk.slug())
+}
+
 /// Where one run keeps one chunk's files.
 pub fn folder(job: &Job, chunk: Interval, run: &str) -> String {
-    format!("{}/data/{}/{run}/", job.datasource, chunk.slug())
+    format!("{}{run}/", chunk_folder(job, chunk))
 }
 
 pub fn file_key(job: &Job, chunk: Interval, run: &str, number: usize) -> String {
     format!("{}{number:05}.{}", folder(job, chunk, run), job.format.extension())
 }
 
-/// Reads a staged file back as these fields, having checked that it is the one that was written. It blocks.
-pub fn read(uploads: &Uploads, staged: &Staged, file: &StagedFile, fields: &[Field], sink: Sink) -> Result<()> {
-    let damaged = |why: &str| Error::data(format!("the staged file {} {why}", uploads.store().address(&file.key)));
+/// A staged file's bytes, having checked that they are the ones that were written. It blocks.
+pub fn fetch(uploads: &Uploads, file: &StagedFile) -> Result<Bytes> {
+    let damaged = |why: &str| {
+        Error::data(format!("the staged file {} {why}", uploads.store().address(&file.key)))
+            .note("Restore it from a backup, or give the chunk up with `delete` and load it again.")
+    };
     let bytes = uploads.get(&file.key)?.ok_or_else(|| damaged("is gone"))?;
-    if format!("{:016x}", xxh3_64(&bytes)) != file.checksum {
-        return Err(damaged("has changed since it was written"));
+    if format!("{:016x}", xxh3_64(&bytes)) == file.checksum {
+        Ok(bytes)
+    } else {
+        Err(damaged("has changed since it was written"))
     }
-    format::read(staged.format, bytes, fields, sink)
+}
+
+/// Reads a staged file back as these fields. It blocks.
+pub fn read(uploads: &Uploads, staged: &Staged, file: &StagedFile, fields: &[Field], sink: Sink) -> Result<()> {
+    format::read(staged.format, fetch(uploads, file)?, fields, sink)
 }
 
 /// A staged file as the part that it was made from. It blocks.

@@ -36,6 +36,23 @@ impl Folder {
         .await
     }
 
+    /// The lock is held only while the old content is compared and the new is renamed into its place.
+    pub async fn replace(&self, key: &str, old: Bytes, new: Bytes) -> Result<bool> {
+        self.at(key, move |path| {
+            let mut file = temporary(path)?;
+            file.write_all(&new)?;
+            file.as_file().sync_all()?;
+            let lock = File::options().create(true).append(true).open(path.with_extension("lock"))?;
+            lock.lock()?;
+            let is_as_read = unless_missing(fs::read(path))?.is_some_and(|now| now == old);
+            if is_as_read {
+                file.persist(path)?;
+            }
+            Ok(is_as_read)
+        })
+        .await
+    }
+
     pub async fn upload(&self, key: &str, mut pieces: mpsc::UnboundedReceiver<Piece>) -> Result<()> {
         self.at(key, move |path| {
             let mut file = temporary(path)?;
@@ -72,6 +89,7 @@ impl Folder {
                 let key = path.strip_prefix(&root).unwrap_or(&path).to_string_lossy().into_owned();
                 objects.push(Object {
                     key,
+                    bytes: metadata.len(),
                     stamp: format!("{} {}.{}", metadata.len(), metadata.ctime(), metadata.ctime_nsec()),
                 });
             }

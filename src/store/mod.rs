@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 pub use upload::{PIECE_BYTES, Upload, Uploads};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::job::Location;
 
 /// How many small requests to have under way at once.
@@ -35,6 +35,18 @@ pub struct Object {
     pub key: String,
     /// Changes whenever the content does.
     pub stamp: String,
+    pub bytes: u64,
+}
+
+/// An object's content, with what the store knows that content by.
+pub struct Tagged {
+    pub bytes: Bytes,
+    tag: String,
+}
+
+pub struct Unfinished {
+    pub key: String,
+    id: String,
 }
 
 impl Store {
@@ -55,19 +67,54 @@ impl Store {
     pub async fn get(&self, key: &str) -> Result<Option<Bytes>> {
         match self {
             Self::Folder(folder) => folder.get(key).await,
+            Self::S3(s3) => Ok(s3.get(key).await?.map(|tagged| tagged.bytes)),
+        }
+    }
+
+    pub async fn get_tagged(&self, key: &str) -> Result<Option<Tagged>> {
+        match self {
+            Self::Folder(folder) => Ok(folder.get(key).await?.map(|bytes| Tagged { bytes, tag: String::new() })),
             Self::S3(s3) => s3.get(key).await,
         }
+    }
+
+    /// Writes an object only if it is still as it was read, or still missing. After a lost reply, false may be wrong.
+    pub async fn replace(&self, key: &str, old: Option<&Tagged>, bytes: Bytes) -> Result<bool> {
+        match (self, old) {
+            (Self::Folder(folder), None) => folder.create(key, bytes).await,
+            (Self::Folder(folder), Some(old)) => folder.replace(key, old.bytes.clone(), bytes).await,
+            (Self::S3(s3), _) => s3.put_if(key, old.map(|old| old.tag.as_str()), bytes).await,
+        }
+    }
+
+    /// Refuses a store that lets a write through whose condition is false. The object must exist, with these bytes.
+    pub async fn check_conditions(&self, key: &str, bytes: Bytes) -> Result<()> {
+        let Self::S3(s3) = self else { return Ok(()) };
+        let wrong_tag = format!("\"{}\"", "0".repeat(32));
+        match tokio::try_join!(s3.put_if(key, None, bytes.clone()), s3.put_if(key, Some(&wrong_tag), bytes))? {
+            (false, false) => Ok(()),
+            (ignores_none_match, _) => Err(Error::usage(format!(
+                "the store ignores {} on PUT, so two runs could both publish",
+                if ignores_none_match { "If-None-Match" } else { "If-Match" }
+            ))
+            .note("Use AWS S3, R2, MinIO from September 2025, SeaweedFS from 4.18, or a folder.")),
+        }
+    }
+
+    /// Multipart uploads that were begun under a prefix and never finished.
+    pub async fn unfinished(&self, prefix: &str) -> Result<Vec<Unfinished>> {
+        if let Self::S3(s3) = self { s3.unfinished(prefix).await } else { Ok(Vec::new()) }
+    }
+
+    pub async fn abort(&self, upload: &Unfinished) -> Result<()> {
+        if let Self::S3(s3) = self { s3.abort(upload).await } else { Ok(()) }
     }
 
     /// Writes an object only if there is none, and says whether it did.
     ///
     /// The bytes must be unique to the caller: after a lost reply, they are how it knows its own write.
     pub async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
-        let created = match self {
-            Self::Folder(folder) => folder.create(key, bytes.clone()).await?,
-            Self::S3(s3) => s3.create(key, bytes.clone()).await?,
-        };
-        Ok(created || self.get(key).await? == Some(bytes))
+        Ok(self.replace(key, None, bytes.clone()).await? || self.get(key).await? == Some(bytes))
     }
 
     /// Fails unless an object can be written. Leave to delete it is not needed.

@@ -18,8 +18,8 @@ use tokio::io::AsyncSeekExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::Object;
 use super::upload::Piece;
+use super::{Object, Tagged, Unfinished};
 use crate::error::{Error, Result, with_causes};
 use crate::job::Bucket;
 
@@ -64,10 +64,10 @@ impl S3 {
         format!("{}{key}", self.prefix)
     }
 
-    pub async fn get(&self, key: &str) -> Result<Option<Bytes>> {
+    pub async fn get(&self, key: &str) -> Result<Option<Tagged>> {
         match self.client.get_object().bucket(&self.bucket).key(self.full_key(key)).send().await {
             Ok(object) => match object.body.collect().await {
-                Ok(body) => Ok(Some(body.into_bytes())),
+                Ok(body) => Ok(Some(Tagged { bytes: body.into_bytes(), tag: object.e_tag.unwrap_or_default() })),
                 Err(error) => Err(Error::unavailable(with_causes(&error)).context(self.doing("read", key))),
             },
             Err(error) if error.code() == Some("NoSuchKey") => Ok(None),
@@ -75,14 +75,21 @@ impl S3 {
         }
     }
 
-    pub async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
-        let put = || self.put(key, bytes.clone()).if_none_match("*").send();
+    /// Only if the object has this tag, or with none, only if there is no object.
+    pub async fn put_if(&self, key: &str, tag: Option<&str>, bytes: Bytes) -> Result<bool> {
+        let put = || match tag {
+            Some(tag) => self.put(key, bytes.clone()).if_match(tag).send(),
+            None => self.put(key, bytes.clone()).if_none_match("*").send(),
+        };
         // 409 means that another write was under way, and says nothing of who won.
         let racing =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_jitter().with_max_times(5);
         match put.retry(racing).when(|error| status(error) == Some(409)).await {
             Ok(_) => Ok(true),
-            Err(error) if status(&error) == Some(412) => Ok(false),
+            Err(error) if status(&error) == Some(412) || error.code() == Some("NoSuchKey") => Ok(false),
+            Err(error) if status(&error) == Some(501) => {
+                Err(Error::usage("the store has no conditional PUT, so two runs could both publish: use another"))
+            }
             Err(error) => Err(self.failure("write", key, error)),
         }
     }
@@ -111,6 +118,7 @@ impl S3 {
             let key = object.key()?.strip_prefix(&self.prefix).filter(|key| !key.ends_with('/'))?.to_owned();
             Some(Object {
                 key,
+                bytes: object.size().unwrap_or_default() as u64,
                 stamp: format!("{} {}", object.size().unwrap_or_default(), object.e_tag().unwrap_or_default()),
             })
         };
@@ -146,10 +154,37 @@ impl S3 {
         let completed = self.upload_parts(key, &id, first, pieces).await;
         if completed != Ok(true) {
             // The first failure is the one to report.
-            let abort = self.client.abort_multipart_upload().bucket(&self.bucket).key(self.full_key(key));
-            abort.upload_id(id).send().await.ok();
+            self.abort(&Unfinished { key: key.to_owned(), id }).await.ok();
         }
         completed.map(drop)
+    }
+
+    pub async fn abort(&self, Unfinished { key, id }: &Unfinished) -> Result<()> {
+        match self
+            .client
+            .abort_multipart_upload()
+            .bucket(&self.bucket)
+            .key(self.full_key(key))
+            .upload_id(id)
+            .send()
+            .await
+        {
+            Err(error) if error.code() != Some("NoSuchUpload") => Err(self.failure("abort the upload of", key, error)),
+            _ => Ok(()),
+        }
+    }
+
+    /// The first thousand. Once those are aborted, the next call gives more.
+    pub async fn unfinished(&self, prefix: &str) -> Result<Vec<Unfinished>> {
+        let request = self.client.list_multipart_uploads().bucket(&self.bucket).prefix(self.full_key(prefix));
+        let page = request.send().await.map_err(|error| self.failure("list the uploads to", prefix, error))?;
+        let upload = |upload: &aws_sdk_s3::types::MultipartUpload| {
+            Some(Unfinished {
+                key: upload.key()?.strip_prefix(&self.prefix)?.to_owned(),
+                id: upload.upload_id()?.to_owned(),
+            })
+        };
+        Ok(page.uploads().iter().filter_map(upload).collect())
     }
 
     /// False if the writer gave up.

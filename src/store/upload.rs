@@ -101,12 +101,12 @@ impl Uploads {
         self.begun.lock().expect("no holder panics").0.clear();
     }
 
-    /// Deletes the chosen files. It is only tidying, so a failure leaves an orphan and no more.
-    pub async fn discard(&self, chosen: impl Fn(&str) -> bool) {
+    /// Deletes the chosen files, and says whether it could. A failure leaves an orphan for `gc`, and no more.
+    pub async fn discard(&self, chosen: impl Fn(&str) -> bool) -> bool {
         self.flush().await.ok();
         let keys: Vec<String> =
             self.begun.lock().expect("no holder panics").0.extract_if(.., |key| chosen(key)).collect();
-        self.store.delete(&keys).await.ok();
+        self.store.delete(&keys).await.is_ok()
     }
 
     fn check(&self) -> Result<()> {

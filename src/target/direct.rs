@@ -35,7 +35,8 @@ pub struct Direct {
     built: Mutex<HashMap<Interval, Vec<Built>>>,
     /// Files that Druid has, or may have, and so must never be deleted here.
     offered: Mutex<HashSet<String>>,
-    versions: Mutex<HashSet<String>>,
+    /// Holds the draft, which says that Druid has been offered none of this run's files, so that `gc` may delete them.
+    store: Store,
 }
 
 struct Built {
@@ -46,7 +47,7 @@ struct Built {
 }
 
 impl Direct {
-    pub async fn new(job: &Job, run: &str, memory: usize) -> Result<Self> {
+    pub async fn new(job: &Job, store: &Store, run: &str, memory: usize) -> Result<Self> {
         let location = job.druid.deep_storage.as_ref().ok_or_else(|| {
             Error::usage("the direct engine needs `deep_storage` under [druid]: Druid's s3://bucket/baseKey, or its storageDirectory")
         })?;
@@ -58,7 +59,7 @@ impl Direct {
             segments_begun: 0.into(),
             built: Mutex::default(),
             offered: Mutex::default(),
-            versions: Mutex::default(),
+            store: store.clone(),
         })
     }
 
@@ -73,6 +74,15 @@ impl Direct {
                 .note("Set `deep_storage` under [druid] to Druid's own, or use --engine indexer.")),
             None => self.deep.store().probe(&format!("{}/{}/probe", self.datasource, self.run)).await,
         }
+    }
+
+    /// To be called under a lease, before any segment is built.
+    pub async fn begin(&self) -> Result<()> {
+        self.store.create(&self.draft(), self.run.clone().into()).await.map(drop)
+    }
+
+    fn draft(&self) -> String {
+        format!("{}/drafts/{}", self.datasource, self.run)
     }
 
     pub fn build(&self, chunk: Interval, part: Part) -> Result<()> {
@@ -97,15 +107,16 @@ impl Direct {
         format!("{}/{}/{}/{number}/index.zip", self.datasource, chunk.slug(), self.run)
     }
 
-    /// One transaction publishes every chunk.
+    /// One transaction publishes every chunk. Gives the version of the segments.
     pub async fn publish(
         &self,
         druid: &Druid,
         before: &Timeline,
         versions: &[&Staged],
         mut journal: impl Journal,
-    ) -> Result<()> {
+    ) -> Result<String> {
         self.deep.flush().await?;
+        self.store.delete(&[self.draft()]).await?;
         let take =
             |staged: &&Staged| self.built.lock().expect("no holder panics").remove(&staged.chunk).unwrap_or_default();
         let mut built: Vec<Vec<Built>> = versions.iter().map(take).collect();
@@ -128,15 +139,17 @@ impl Direct {
             if let Some(version) = lock(&holder, &id, span, deadline).await? {
                 let segments =
                     versions.iter().zip(&built).flat_map(|(staged, built)| self.descriptors(staged, built, &version));
+                self.offered.lock().expect("no holder panics").extend(keys());
                 let outcome = commit_above(&holder, before, &chunks, &version, segments.collect()).await;
                 holder.release(span).await;
+                if let Err(_) | Ok(Commit::Refused(_)) = outcome {
+                    let refused: HashSet<String> = keys().collect();
+                    self.offered.lock().expect("no holder panics").retain(|key| !refused.contains(key));
+                }
                 match outcome? {
                     Commit::Refused(reason) => refusal = reason,
-                    offered => {
-                        self.offered.lock().expect("no holder panics").extend(keys());
-                        self.versions.lock().expect("no holder panics").insert(version);
-                        return if let Commit::Unknown(error) = offered { Err(error) } else { Ok(()) };
-                    }
+                    Commit::Unknown(error) => return Err(error),
+                    Commit::Done => return Ok(version),
                 }
             }
             if Instant::now() >= deadline {
@@ -148,14 +161,11 @@ impl Direct {
         }
     }
 
-    /// Whether this run has published segments of this version.
-    pub fn published(&self, version: &str) -> bool {
-        self.versions.lock().expect("no holder panics").contains(version)
-    }
-
     pub async fn discard_unpublished(&self) {
         let offered = self.offered.lock().expect("no holder panics").clone();
-        self.deep.discard(|key| !offered.contains(key)).await;
+        if self.deep.discard(|key| !offered.contains(key)).await && offered.is_empty() {
+            self.store.delete(&[self.draft()]).await.ok();
+        }
     }
 
     pub fn preview(&self, version: &Staged) -> Value {

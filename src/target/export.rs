@@ -12,7 +12,7 @@ use crate::interval::Interval;
 use crate::schema::{Field, Kind};
 use crate::transform::Sink;
 use crate::transform::{Cell, Stored, StoredColumn};
-use crate::version::{Staged, Version};
+use crate::version::{Cause, Staged, Version};
 
 /// So that one query ends well within Druid's five minutes.
 const ROWS_PER_QUERY: u64 = 2_000_000;
@@ -113,7 +113,7 @@ impl Export<'_> {
     }
 
     /// The rows as versions, if they have Druid's own figures and its segments did not change meanwhile.
-    pub async fn confirm(self, staged: Vec<Staged>) -> Result<Vec<Version>> {
+    pub async fn confirm(self, staged: Vec<Staged>, number: impl Fn(Interval) -> u32) -> Result<Vec<Version>> {
         let after = self.target.survey(&self.chunks()).await?;
         let confirm = |staged: Staged| {
             let chunk = staged.chunk;
@@ -131,9 +131,8 @@ impl Export<'_> {
                         .note("Run again. If it repeats, Druid holds values that no type pins, such as NaN."))
                 }
                 None => Ok(Version {
-                    number: 1,
                     druid_version: after.timeline.newest_version(chunk).map(str::to_owned),
-                    staged,
+                    ..Version::new(number(chunk), Cause::Adopt, staged)
                 }),
             }
         };

@@ -1,12 +1,11 @@
 //! The indexer engine: Druid's `index_parallel` builds and publishes the segments from the staged files.
 
-use std::time::Duration;
-
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::Journal;
-use crate::druid::{Druid, Grid, TaskState};
-use crate::error::{Error, Result};
+use crate::druid::{Druid, Grid};
+use crate::error::Result;
 use crate::schema::{Kind, TIME_FIELD, dimensions};
 use crate::store::{Address, Store};
 use crate::version::{Format, Staged};
@@ -37,19 +36,21 @@ impl Indexer {
                 .await
                 .map_or(DEFAULT_WORKERS, |slots| (slots / 2).max(DEFAULT_WORKERS).min(slots - 1)),
         };
-        let (loads, clears): (Vec<&Staged>, Vec<&Staged>) = versions.iter().partition(|staged| staged.rows() > 0);
-        for batch in loads.chunks(MAX_TASK_CHUNKS).chain(clears.chunks(MAX_TASK_CHUNKS)) {
+        // One task takes files of one kind, or only clears.
+        let kinds = versions
+            .iter()
+            .copied()
+            .into_group_map_by(|staged| (staged.files.is_empty(), staged.format, &staged.fields));
+        for batch in kinds
+            .values()
+            .sorted_by_key(|kind| (kind[0].files.is_empty(), kind[0].chunk))
+            .flat_map(|kind| kind.chunks(MAX_TASK_CHUNKS))
+        {
             for grid in Grid::of(batch.iter().map(|staged| staged.chunk)) {
                 let members: Vec<&Staged> =
                     batch.iter().copied().filter(|staged| grid.chunks.contains(&staged.chunk)).collect();
                 let id = journal(grid.chunks.clone()).await?;
-                druid.submit(&self.task(&id, &druid.datasource, &grid, &members, workers)).await?;
-                druid.await_start(&id).await?;
-                match druid.await_task(&id, Duration::MAX).await? {
-                    TaskState::Succeeded => {}
-                    TaskState::Failed(summary) => return Err(druid.task_failure(&id, &summary).await),
-                    _ => return Err(Error::unavailable(format!("Druid has forgotten its task {id}"))),
-                }
+                druid.run(&id, &self.task(&id, &druid.datasource, &grid, &members, workers)).await?;
             }
         }
         Ok(())

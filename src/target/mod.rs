@@ -3,14 +3,17 @@
 mod direct;
 mod export;
 mod indexer;
+mod repair;
 mod survey;
 mod verify;
 
 use std::collections::BTreeSet;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use serde_json::Value;
 
+pub use repair::Doomed;
 pub use survey::Survey;
 pub use verify::{Verdict, Verified};
 
@@ -24,9 +27,6 @@ use crate::version::Staged;
 use direct::Direct;
 use indexer::Indexer;
 
-/// Long enough for a holder task that a crash left, or the end of a small load.
-const SETTLE_PATIENCE: Duration = Duration::from_secs(15);
-
 /// Records that a task which may change these chunks is about to be submitted, and gives its id.
 pub trait Journal: AsyncFnMut(Vec<Interval>) -> Result<String> {}
 
@@ -35,6 +35,8 @@ impl<F: AsyncFnMut(Vec<Interval>) -> Result<String>> Journal for F {}
 pub struct Target {
     druid: Druid,
     builder: Builder,
+    /// The versions of segments that are known to be ours.
+    own_versions: Mutex<BTreeSet<String>>,
 }
 
 /// Who builds the segments.
@@ -51,9 +53,9 @@ impl Target {
                 partition_by: job.partition_fields(),
                 segment_rows: job.segment_rows,
             }),
-            Engine::Direct => Builder::Direct(Box::new(Direct::new(job, run, memory).await?)),
+            Engine::Direct => Builder::Direct(Box::new(Direct::new(job, store, run, memory).await?)),
         };
-        Ok(Self { druid: Druid::new(&job.druid, &job.datasource)?, builder })
+        Ok(Self { druid: Druid::new(&job.druid, &job.datasource)?, builder, own_versions: Mutex::default() })
     }
 
     /// The most rows that this engine wants in one staged file.
@@ -109,18 +111,20 @@ impl Target {
         }
     }
 
-    /// Makes sure that none of an earlier run's tasks can publish from now on.
+    /// To be called under a lease, before anything is staged.
+    pub async fn begin(&self) -> Result<()> {
+        if let Builder::Direct(direct) = &self.builder { direct.begin().await } else { Ok(()) }
+    }
+
+    /// Waits for an earlier run's tasks, so that none of them can publish from now on.
     pub async fn settle(&self, tasks: BTreeSet<String>) -> Result<()> {
         for id in tasks {
             // Taking an id that was never submitted makes Druid refuse it, should it still arrive.
             if self.druid.task_state(&id).await? == TaskState::Unknown {
                 self.druid.submit(&noop_task(&id, &self.druid.datasource, Duration::from_millis(1))).await?;
             }
-            if self.druid.await_task(&id, SETTLE_PATIENCE).await? == TaskState::Running {
-                return Err(Error::busy(format!(
-                    "Druid's task {id} is still loading this interval: let it end, then run again"
-                )));
-            }
+            self.druid.await_start(&id).await?;
+            self.druid.await_task(&id).await?;
         }
         Ok(())
     }
@@ -129,7 +133,11 @@ impl Target {
     pub async fn publish(&self, before: &Survey, versions: &[&Staged], journal: impl Journal) -> Result<()> {
         match &self.builder {
             Builder::Indexer(indexer) => indexer.publish(&self.druid, versions, journal).await,
-            Builder::Direct(direct) => direct.publish(&self.druid, &before.timeline, versions, journal).await,
+            Builder::Direct(direct) => {
+                let version = direct.publish(&self.druid, &before.timeline, versions, journal).await?;
+                self.own_versions.lock().expect("no holder panics").insert(version);
+                Ok(())
+            }
         }
     }
 
@@ -145,13 +153,17 @@ impl Target {
     pub async fn retire(&self, before: &Survey, verified: impl IntoIterator<Item = Interval>) -> Result<()> {
         let replaced = Interval::union(verified);
         let is_covered = |old: &&Segment| replaced.iter().any(|span| span.covers(old.interval));
-        self.druid.mark(&before.timeline.segments.iter().filter(is_covered).collect::<Vec<_>>(), false).await
+        self.druid
+            .mark(&before.timeline.segments.iter().filter(is_covered).map(Segment::name).collect::<Vec<_>>(), false)
+            .await
     }
 
     /// Takes new segments out of use, and brings back any old ones that the Coordinator has retired meanwhile.
     pub async fn withdraw(&self, before: &Survey, chunk: Interval, new: &[Segment]) -> Result<()> {
-        self.druid.mark(&new.iter().collect::<Vec<_>>(), false).await?;
-        self.druid.mark(&before.timeline.visible(chunk), true).await?;
+        self.druid.mark(&new.iter().map(Segment::name).collect::<Vec<_>>(), false).await?;
+        self.druid
+            .mark(&before.timeline.visible(chunk).into_iter().map(Segment::name).collect::<Vec<_>>(), true)
+            .await?;
         self.await_withdrawal(chunk, new).await
     }
 

@@ -2,12 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 
+use itertools::Itertools;
+
 use super::Target;
 use crate::druid::{Segment, Timeline};
 use crate::error::Result;
 use crate::figures::Figures;
 use crate::interval::Interval;
-use crate::version::Version;
+use crate::version::{SegmentName, Staged, Version};
 
 #[derive(Default)]
 pub struct Survey {
@@ -25,19 +27,32 @@ impl Target {
         Ok(Survey { timeline, served, counts })
     }
 
-    /// The chunks of those versions that Druid still serves. All must have the same fields, and be in order.
-    pub async fn still_serves(&self, survey: &Survey, versions: &[&Version]) -> Result<HashSet<Interval>> {
-        let versions: Vec<_> =
-            versions.iter().filter(|version| survey.descends_from(version)).map(|v| &v.staged).collect();
-        let Some(first) = versions.iter().find(|staged| staged.rows() > 0).or(versions.first()) else {
-            return Ok(HashSet::new());
+    /// How what is served differs from each of these versions, which must be in order. For most, it does not.
+    pub async fn differences(&self, survey: &Survey, versions: &[&Version]) -> Result<HashMap<Interval, Vec<String>>> {
+        let mut served = self.figures(versions.iter().map(|version| &version.staged)).await?;
+        let differences = |version: &&Version| {
+            let chunk = version.chunk();
+            let mut differences = version.staged.figures.differences(&served.remove(&chunk).unwrap_or_default());
+            if differences.is_empty() && !survey.descends_from(version) {
+                let why = if survey.rows(chunk).is_none() {
+                    "some segments are not served"
+                } else {
+                    "something else has loaded it since"
+                };
+                differences.push(why.to_owned());
+            }
+            (chunk, differences)
         };
-        let mut served =
-            self.druid.figures(&versions.iter().map(|staged| staged.chunk).collect::<Vec<_>>(), &first.fields).await?;
-        let agrees = versions
-            .into_iter()
-            .filter(|staged| staged.figures.differences(&served.remove(&staged.chunk).unwrap_or_default()).is_empty());
-        Ok(agrees.map(|staged| staged.chunk).collect())
+        Ok(versions.iter().map(differences).collect())
+    }
+
+    /// The served figures of each version's chunk, for that version's fields.
+    pub(super) async fn figures(&self, versions: impl Iterator<Item = &Staged>) -> Result<HashMap<Interval, Figures>> {
+        let mut figures = HashMap::new();
+        for (fields, chunks) in versions.map(|staged| (&staged.fields, staged.chunk)).into_group_map() {
+            figures.extend(self.druid.figures(&chunks, fields).await?);
+        }
+        Ok(figures)
     }
 }
 
@@ -68,6 +83,11 @@ impl Survey {
         let is_newer =
             |segment: &Segment| !segment.is_compacted() && Some(&segment.version) > version.druid_version.as_ref();
         self.with_rows(chunk).any(is_newer) || self.rows(chunk) > Some(version.staged.rows())
+    }
+
+    /// The segments that hold the chunk's rows.
+    pub fn segments(&self, chunk: Interval) -> Vec<SegmentName> {
+        self.with_rows(chunk).map(Segment::name).collect()
     }
 
     fn with_rows(&self, chunk: Interval) -> impl Iterator<Item = &Segment> {

@@ -25,8 +25,8 @@ impl Verified {
         &self.segments
     }
 
-    pub fn into_version(self, staged: Staged, number: u32) -> Version {
-        Version { number, druid_version: self.segments.into_iter().next().map(|segment| segment.version), staged }
+    pub fn confirm(self, version: Version) -> Version {
+        Version { druid_version: self.segments.into_iter().next().map(|segment| segment.version), ..version }
     }
 }
 
@@ -52,7 +52,7 @@ struct Waiting<'a> {
 }
 
 impl Target {
-    /// A verdict for each version. All must have the same fields.
+    /// A verdict for each version.
     pub async fn verify(&self, before: &Survey, versions: &[&Staged]) -> Result<BTreeMap<Interval, Verdict>> {
         let mut verdicts = BTreeMap::new();
         let Some(span) = Interval::span(versions.iter().map(|staged| staged.chunk)) else { return Ok(verdicts) };
@@ -96,7 +96,9 @@ impl Target {
     /// The direct engine knows its own segments. Those of Druid's task are known only by being the sole new ones.
     fn claim(&self, new: Vec<Segment>) -> Result<Vec<Segment>, Verdict> {
         match &self.builder {
-            Builder::Direct(direct) if !direct.published(&new[0].version) => Err(overwritten(&new[0])),
+            Builder::Direct(_) if !self.own_versions.lock().expect("no holder panics").contains(&new[0].version) => {
+                Err(overwritten(&new[0]))
+            }
             _ => Ok(new),
         }
     }
@@ -131,8 +133,7 @@ impl Target {
                 ready.push(chunk);
             }
         }
-        let Some(first) = ready.first() else { return Ok(Vec::new()) };
-        let mut figures = self.druid.figures(&ready, &waiting[first].staged.fields).await?;
+        let mut figures = self.figures(ready.iter().map(|chunk| waiting[chunk].staged)).await?;
 
         let (mut verdicts, mut served_after) = (Vec::new(), None::<HashSet<String>>);
         for chunk in ready {

@@ -2,6 +2,7 @@
 
 use super::Stored;
 use crate::error::Result;
+use crate::stop;
 use crate::threads;
 
 /// Takes rows, a frame's worth at a time.
@@ -38,7 +39,7 @@ impl<'a> Flow<'a> {
     }
 
     pub fn drain(self, drain: impl Fn(Pour) -> Result<()> + Sync) -> Result<()> {
-        (self.start)(&drain)
+        (self.start)(&|pour| drain(&mut |sink| pour(&mut |stored| stop::check().and_then(|()| sink(stored)))))
     }
 
     pub fn map(self, change: impl Fn(Stored) -> Result<Stored> + Sync + 'a) -> Self {

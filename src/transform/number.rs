@@ -112,7 +112,7 @@ fn parse_double(text: &str, round: bool) -> Result<f64, Invalid> {
 
 /// The value times ten to the power of `scale`.
 #[inline]
-fn scaled(value: &Scalar, scale: u32, round: bool) -> Result<i128, Invalid> {
+pub fn scaled(value: &Scalar, scale: u32, round: bool) -> Result<i128, Invalid> {
     match value {
         Scalar::Decimal { units, scale: own } if *own == scale => Ok(*units),
         Scalar::Decimal { units, scale: own } if *own < scale => {

@@ -5,7 +5,7 @@ use std::fmt;
 use chrono::{DateTime, NaiveDate, SecondsFormat};
 
 use super::Invalid;
-use super::number::decimal_text;
+use super::number::{decimal_text, scaled};
 
 /// Lives only between a source's decoder and the column it is pinned into.
 #[derive(Debug, Clone, PartialEq)]
@@ -45,6 +45,11 @@ impl<'a> Scalar<'a> {
     #[inline]
     pub fn utf8(bytes: &'a [u8]) -> Self {
         str::from_utf8(bytes).map_or(Self::Unusable { shown: "a value", why: "it is not UTF-8 text" }, Self::Text)
+    }
+
+    /// The value times ten to the power of `scale`, if that is whole.
+    pub fn units(&self, scale: u32) -> Option<i128> {
+        scaled(self, scale, false).ok()
     }
 
     pub(super) fn boolean(&self) -> Result<bool, Invalid> {

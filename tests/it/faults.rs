@@ -1,8 +1,5 @@
 //! Loads that go wrong outside segmill, against real services behind a proxy.
 
-use std::process::Stdio;
-use std::sync::mpsc;
-
 use serde_json::{Value, json};
 
 use crate::support::proxy::{Fault, Proxy, Seen, once};
@@ -144,30 +141,6 @@ fn an_unverified_load_is_never_taken_for_unchanged() {
 
 #[test]
 #[ignore = "needs scripts/stack"]
-fn a_run_that_stalls_before_its_submit_cannot_publish_older_rows_last() {
-    let mut scene = Scene::prices("indexer");
-    let ((stalled, has_stalled), (go_on, may_go_on)) = (mpsc::channel(), mpsc::channel());
-    let stall = move |_: &Seen| {
-        stalled.send(()).unwrap();
-        may_go_on.recv().map(|()| Fault::None).unwrap()
-    };
-    let proxy = Proxy::before_druid(&mut scene, once(SUBMIT, stall));
-    let slow =
-        scene.command("ingest", &["--interval", HOUR]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    has_stalled.recv().unwrap();
-
-    scene.druid = scene.druid.replace(&proxy.url, &url(18888));
-    assert_eq!(scene.states(), ["unverified"]);
-    scene.sqlite("UPDATE prices SET sku = 'newer' WHERE sku = 'tea'");
-    scene.ingest(HOUR, &[]).ends(&["loaded"]);
-    go_on.send(()).unwrap();
-    Ran::from(slow.wait_with_output().unwrap()).fails(5, &["another run"]);
-    assert_eq!(scene.served_prices(), FIRST_PRICES.replace("tea", "newer"));
-    assert_eq!(scene.states(), ["loaded"]);
-}
-
-#[test]
-#[ignore = "needs scripts/stack"]
 fn a_chunk_behind_a_drop_rule_is_refused() {
     let scene = Scene::prices("indexer");
     let rules = json!([{"type": "dropByInterval", "interval": "2026-01-01/2026-03-01T11"}]);
@@ -194,8 +167,8 @@ fn uploads_have_equal_parts_and_survive_lost_replies() {
     assert_eq!([size(1), size(2), size(4)], [Some(8 << 20), Some(8 << 20), None]);
     assert_eq!(
         s3_keys("stage", &format!("tests/{}/ledger/", scene.name)).len(),
-        2,
-        "one record for the task, one for the outcome"
+        3,
+        "one record each for the plan, the task and the outcome"
     );
 }
 

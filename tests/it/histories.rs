@@ -112,7 +112,7 @@ fn as_json(kind: Kind, change: &Change) -> Value {
 
 fn staged_rows(scene: &Scene) -> Vec<Row> {
     let ((job, store), mut rows) = (open(scene), Vec::new());
-    let ledger = RUNTIME.block_on(Ledger::open(&store, &job.datasource, Interval::ALL)).unwrap();
+    let ledger = RUNTIME.block_on(Ledger::open(&store, &job.datasource)).unwrap();
     let chunks: Vec<Interval> = ledger.chunks().map(|(chunk, _)| chunk).collect();
     for staged in RUNTIME.block_on(ledger.current(&chunks)).unwrap().into_values().map(|version| version.staged) {
         for file in &staged.files {

@@ -8,7 +8,7 @@ const LAYERS: [&[&str]; 5] = [
     &["run"],
     &["ledger", "merge", "shape", "source", "stage", "target"],
     &["druid", "format", "segment", "spill", "store", "transform"],
-    &["error", "figures", "interval", "job", "part", "progress", "query", "schema", "threads", "version"],
+    &["error", "figures", "interval", "job", "part", "progress", "query", "schema", "stop", "threads", "version"],
 ];
 const STEPS: usize = 2;
 

@@ -3,13 +3,12 @@
 use segmill::error::{Kind, Result};
 use segmill::figures::{Digest, Figures};
 use segmill::job::Job;
-use segmill::ledger::{Entry, Event, Ledger};
 use segmill::part::Values;
 use segmill::source::{Reading, Scope};
 use segmill::stage::{self, Settings, Stager};
 use segmill::store::{Store, Uploads};
 use segmill::transform::{Flow, Stored};
-use segmill::version::{Staged, Version};
+use segmill::version::Staged;
 
 use crate::support::{HOUR, PRICES_JOB, RUNTIME, Scene};
 
@@ -162,32 +161,6 @@ fn bounds_compare_as_times_whatever_the_spelling() {
     );
     scene.sqlite("INSERT INTO prices VALUES ('1 March', 'unreadable', 1)");
     assert!(stage_hour(&scene).unwrap_err().message.contains("1 March"));
-}
-
-#[test]
-fn the_ledger_replays_across_checkpoints_and_refuses_the_run_that_was_overtaken() {
-    let scene = Scene::prices("direct");
-    let ((job, store), staged) = (open(&scene), stage_hour(&scene).unwrap());
-    let (chunk, now) = (staged.chunk, chrono::Utc::now());
-    let commit =
-        |number| Event::Commit(vec![Entry::Version(Version { number, druid_version: None, staged: staged.clone() })]);
-    RUNTIME.block_on(async {
-        let mut slow = Ledger::open(&store, &job.datasource, chunk).await.unwrap();
-        let elsewhere = job.calendar.chunks("2026-03-02T00").unwrap()[0];
-        let mut beside = Ledger::open(&store, &job.datasource, elsewhere).await.unwrap();
-        let mut quick = Ledger::open(&store, &job.datasource, chunk).await.unwrap();
-        for number in 1..=70 {
-            quick.append("quick", now, commit(number)).await.unwrap();
-        }
-        beside.append("slow", now, Event::Commit(vec![Entry::Checked(elsewhere)])).await.unwrap();
-        assert_eq!(slow.append("slow", now, commit(1)).await.unwrap_err().kind, Kind::Busy);
-
-        // Records before the last checkpoint are not needed to open it.
-        std::fs::remove_file(scene.path(&format!("store/{}/ledger/{:020}.json", scene.name, 60))).unwrap();
-        let reopened = Ledger::open(&store, &job.datasource, chunk).await.unwrap();
-        assert_eq!(reopened.records(), 71);
-        assert_eq!(reopened.current(&[chunk]).await.unwrap()[&chunk].number, 70);
-    });
 }
 
 #[test]

@@ -5,7 +5,7 @@ pub mod proxy;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -253,6 +253,10 @@ impl Scene {
         self.command(command, arguments).output().unwrap().into()
     }
 
+    pub fn start(&self, command: &str, arguments: &[&str]) -> Child {
+        self.command(command, arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
     pub fn ingest(&self, interval: &str, flags: &[&str]) -> Ran {
         self.run("ingest", &[&["--interval", interval], flags].concat())
     }
@@ -289,7 +293,15 @@ impl From<std::process::Output> for Ran {
     }
 }
 
+pub fn signal(process: u32, name: &str) {
+    Command::new("kill").args([&format!("-{name}"), &process.to_string()]).status().unwrap();
+}
+
 impl Ran {
+    pub fn of(child: Child) -> Self {
+        child.wait_with_output().unwrap().into()
+    }
+
     #[track_caller]
     pub fn each(&self, key: &str) -> Vec<String> {
         assert_eq!(self.code, Some(0), "{}", self.stderr);

@@ -1,6 +1,6 @@
 //! An HTTP proxy that stands before a real service and injects faults.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 
 use axum::body::{Body, to_bytes};
 use axum::extract::Request;
@@ -14,6 +14,8 @@ pub struct Seen {
     /// The method and the path, with its query.
     pub line: String,
     pub body: bytes::Bytes,
+    /// The name of its conditional header.
+    pub condition: Option<&'static str>,
 }
 
 impl Seen {
@@ -50,8 +52,12 @@ impl Proxy {
         let log = seen.clone();
         let forward = async move |request: Request| {
             let (mut head, body) = request.into_parts();
-            let request =
-                Seen { line: format!("{} {}", head.method, head.uri), body: to_bytes(body, usize::MAX).await.unwrap() };
+            let Ok(body) = to_bytes(body, usize::MAX).await else { return Response::default() };
+            let request = Seen {
+                line: format!("{} {}", head.method, head.uri),
+                body,
+                condition: ["if-match", "if-none-match"].into_iter().find(|&name| head.headers.contains_key(name)),
+            };
             log.lock().unwrap().push(request.clone());
             let mut body = request.body.clone();
             let fault = tokio::task::spawn_blocking(move || decide.lock().unwrap()(&request)).await.unwrap();
@@ -99,6 +105,17 @@ impl Drop for Proxy {
     fn drop(&mut self) {
         self.server.abort();
     }
+}
+
+/// Holds back the first request that has this text. The receiver hears of it, and dropping the sender lets it go on.
+pub fn stall(text: &'static str) -> (impl FnMut(&Seen) -> Fault + Send, mpsc::Receiver<()>, mpsc::Sender<()>) {
+    let ((stalled, has_stalled), (go_on, may_go_on)) = (mpsc::channel(), mpsc::channel());
+    let wait = move |_: &Seen| {
+        stalled.send(()).unwrap();
+        may_go_on.recv().ok();
+        Fault::None
+    };
+    (once(text, wait), has_stalled, go_on)
 }
 
 /// Applies a fault to the first request that has this text.
