@@ -6,6 +6,7 @@
 
 // Entry
 pub mod cli;
+pub mod service;
 
 // Flow
 pub mod run;

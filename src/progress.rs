@@ -7,6 +7,8 @@ pub enum Event<'a> {
     Task(&'a str),
     /// This many more rows were read.
     Rows(usize),
+    /// So many chunks of a backfill are dealt with, of so many in all.
+    Chunks(usize, usize),
     Warning(&'a str),
 }
 

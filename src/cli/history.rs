@@ -49,7 +49,7 @@ impl History {
             if job.mode == Mode::Upsert { "run" } else { "" },
         ];
         let text = if versions.is_empty() {
-            "no version is kept\n".to_owned()
+            if named.is_empty() { "no run can be rolled back\n" } else { "no version is kept\n" }.to_owned()
         } else {
             table(&header, versions.iter().map(row))
         };

@@ -1,6 +1,7 @@
 //! The command line: arguments, printing and exit codes.
 
 mod adopt;
+mod backfill;
 mod cluster;
 mod delete;
 mod diff;
@@ -8,8 +9,11 @@ mod gc;
 mod history;
 mod ingest;
 mod progress;
+mod publish;
 mod rollback;
+mod serve;
 mod signals;
+mod stage;
 mod status;
 mod verify;
 
@@ -46,6 +50,14 @@ struct Cli {
 enum Command {
     /// Make chunks of a datasource equal to the source
     Ingest(ingest::Ingest),
+    /// Load the complete chunks that were never loaded
+    Backfill(backfill::Backfill),
+    /// Run every job of a folder on its schedule, with a status page
+    Serve(serve::Serve),
+    /// Read one shard of some chunks onto the store, for `publish`
+    Stage(stage::Stage),
+    /// Publish what the shards of a run have staged
+    Publish(publish::Publish),
     /// Show what is loaded, missing, failed or running
     Status(status::Status),
     /// List the versions that are kept
@@ -149,8 +161,16 @@ pub fn main() -> ExitCode {
         std::process::exit(exit_code(Kind::Bug).into());
     }));
     let run = async {
-        tokio::spawn(signals::Signals::catch()?.stop_on_next());
+        let signals = signals::Signals::catch()?;
+        if let Command::Serve(serve) = command {
+            return serve.run(&global, signals).await;
+        }
+        tokio::spawn(signals.stop_on_next());
         match command {
+            Command::Serve(_) => unreachable!("it has returned"),
+            Command::Backfill(backfill) => backfill.run(&global).await,
+            Command::Stage(stage) => stage.run(&global).await,
+            Command::Publish(publish) => publish.run(&global).await,
             Command::Ingest(ingest) => ingest.run(&global).await,
             Command::Adopt(adopt) => adopt.run(&global).await,
             Command::Cluster(cluster) => cluster.run(&global).await,

@@ -3,9 +3,11 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
 
 use crate::progress::Event;
+
+const MANY_CHUNKS: usize = 4;
 
 pub struct Display {
     bar: ProgressBar,
@@ -22,7 +24,27 @@ impl Display {
     }
 
     pub fn show(&self, event: Event) {
+        // A bar that has a length counts chunks, and says nothing of each batch's steps.
+        let counts_chunks = self.bar.length().is_some();
         match event {
+            Event::Chunks(done, all) if counts_chunks || all > MANY_CHUNKS => {
+                self.bar.set_style(
+                    ProgressStyle::with_template("{elapsed:>4} [{bar:40}] {pos}/{len} chunks, {eta} left")
+                        .expect("the template is valid")
+                        .progress_chars("=> "),
+                );
+                self.bar.set_length(all as u64);
+                self.bar.set_position(done as u64);
+                if self.bar.is_hidden() {
+                    let elapsed = self.bar.elapsed();
+                    let left = (done > 0).then(|| {
+                        format!(", about {} left", HumanDuration(elapsed.mul_f64((all - done) as f64 / done as f64)))
+                    });
+                    eprintln!("{:7.2}s {done}/{all} chunks{}", elapsed.as_secs_f64(), left.unwrap_or_default());
+                }
+            }
+            Event::Chunks(..) => {}
+            Event::Step(_) | Event::Rows(_) if counts_chunks => {}
             Event::Step(step) if self.bar.is_hidden() => eprintln!("{:7.2}s {step}", self.bar.elapsed().as_secs_f64()),
             Event::Step(step) => {
                 self.bar.set_style(style(step == "staging"));

@@ -39,7 +39,7 @@ impl Segment {
 }
 
 /// The used segments that overlap some interval, hidden ones included.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Timeline {
     pub segments: Vec<Segment>,
 }
@@ -72,6 +72,28 @@ impl Druid {
         let path = format!("/druid/coordinator/v1/metadata/datasources/{}/segments?full", self.datasource);
         let segments = self.call(Service::Coordinator, &path, Some(&json!([span]))).await?.json()?;
         Ok(Timeline { segments })
+    }
+
+    /// The unused segments with rows that lie within a year of a span. Druid lists them from release 29 on.
+    pub async fn unused_around(&self, span: Interval) -> Option<Vec<SegmentName>> {
+        const YEAR: i64 = 366 * 86_400_000;
+        let around = Interval { start: span.start - YEAR, end: span.end + YEAR }
+            .within(Interval::ALL)
+            .to_string()
+            .replace('/', "_");
+        let path =
+            format!("/druid/coordinator/v1/metadata/datasources/{}/unusedSegments?interval={around}", self.datasource);
+        let listed = self.optional(Service::Coordinator, &path).await?;
+        let segments =
+            listed.as_array()?.iter().map(|one| Segment::deserialize(one.get("dataSegment").unwrap_or(one)).ok());
+        Some(
+            segments
+                .collect::<Option<Vec<_>>>()?
+                .iter()
+                .filter(|segment| !segment.is_tombstone())
+                .map(Segment::name)
+                .collect(),
+        )
     }
 
     /// Whether a server has each visible segment. `refresh` makes the Coordinator read its metadata now and not at its

@@ -155,7 +155,7 @@ impl Druid {
         self.optional(Service::Coordinator, "/status/properties").await
     }
 
-    async fn optional(&self, service: Service, path: &str) -> Option<Value> {
+    pub(super) async fn optional(&self, service: Service, path: &str) -> Option<Value> {
         self.call_once(service, path, None).await.ok()?.json().ok()
     }
 }

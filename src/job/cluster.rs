@@ -106,6 +106,7 @@ impl Job {
             group: None,
             cluster: None,
             partition_by: Vec::new(),
+            schedule: None,
             schema,
             ..self.clone()
         })

@@ -5,6 +5,8 @@ mod columns;
 mod config;
 mod group;
 mod inputs;
+mod schedule;
+mod share;
 mod source;
 mod toml_file;
 
@@ -19,6 +21,8 @@ use toml::Spanned;
 pub use cluster::{Cluster, GROUP_KEY, MEMBER_COUNT};
 pub use config::{Auth, Bucket, Database, DruidConfig, Location, Postgres};
 pub use group::{Function, Group, Metric};
+pub use schedule::{Rhythm, Schedule, Timetable};
+pub use share::Share;
 pub use source::{Files, Hooks, Layout, Origin, Relation, Source, Sql};
 use toml_file::{Keyword, OneOrMore, TomlFile};
 
@@ -52,6 +56,10 @@ pub struct Job {
     pub partition_by: Vec<usize>,
     /// About the most rows in a segment that `partition_by` cuts.
     pub segment_rows: usize,
+    pub schedule: Option<Schedule>,
+    pub share: Option<Share>,
+    /// Of all that decides its rows: its text, its queries, and this release of segmill.
+    pub fingerprint: String,
     /// How long a superseded version is kept.
     pub retain: Duration,
     pub store: Location,
@@ -100,6 +108,7 @@ struct JobFile {
     columns: columns::Columns,
     group: Option<Spanned<group::GroupTable>>,
     cluster: Option<Spanned<cluster::ClusterTable>>,
+    schedule: Option<Spanned<schedule::ScheduleTable>>,
 }
 
 #[derive(Deserialize)]
@@ -128,10 +137,12 @@ impl Job {
         let (mode_span, mode) = written.mode.map_or((0..0, Mode::Replace), |mode| (mode.span(), mode.into_inner().0));
         let datasource = datasource(&file, written.datasource)?;
         let zone = written.timezone.map_or(Ok(Tz::UTC), |name| zone(&file, name))?;
-        let calendar = Calendar::new(written.granularity.map(|keyword| keyword.0).unwrap_or_default(), zone);
+        let mut calendar = Calendar::new(written.granularity.map(|keyword| keyword.0).unwrap_or_default(), zone);
         if written.time.is_none() && calendar.granularity != Granularity::All {
             return Err(file.error(0..0, "missing key `time`; for rows that have none, set `granularity = \"all\"`"));
         }
+        let schedule =
+            written.schedule.map(|schedule| Schedule::new(&file, schedule, mode, &mut calendar)).transpose()?;
         let pinned = columns::schema(&file, written.columns, written.time.as_ref(), zone)?;
         let format = format(&file, written.format, written.compression)?;
         let max_shrink = match written.max_shrink {
@@ -179,6 +190,9 @@ impl Job {
             engine: written.engine.map_or(Engine::Indexer, |keyword| keyword.0),
             format,
             max_shrink,
+            schedule,
+            share: None,
+            fingerprint: fingerprint(&file, &sources),
             sources,
             transform,
             pinned,
@@ -211,6 +225,15 @@ impl Job {
     pub fn partition_fields(&self) -> Vec<String> {
         self.partition_by.iter().map(|&column| self.schema.columns[column].field().name).collect()
     }
+}
+
+fn fingerprint(file: &TomlFile, sources: &[Source]) -> String {
+    let queries = sources.iter().filter_map(|source| match &source.sql()?.relation {
+        Relation::Query(query) => Some(query.as_str()),
+        Relation::Table(_) => None,
+    });
+    let all: Vec<&str> = [env!("CARGO_PKG_VERSION"), &file.text].into_iter().chain(queries).collect();
+    format!("{:032x}", xxhash_rust::xxh3::xxh3_128(all.join("\0").as_bytes()))
 }
 
 /// The name goes into URLs, object keys and ids that Druid cuts at 255 characters.

@@ -12,7 +12,7 @@ use crate::error::{Error, Result, nearest};
 
 pub struct TomlFile {
     pub path: PathBuf,
-    text: String,
+    pub text: String,
     /// A file that may hold passwords never has its lines shown.
     secret: bool,
 }

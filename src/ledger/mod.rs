@@ -2,6 +2,7 @@
 
 mod lease;
 mod record;
+mod shards;
 mod state;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use lease::{Holder, Lease, Terms, holders};
 pub use record::{Duty, Entry, Event, Plan, Quiet, Record};
+pub use shards::{Basis, Shard};
 use state::State;
 pub use state::{Chunk, Debt, Kept, Undoable};
 
@@ -112,10 +114,6 @@ impl Ledger {
 
     pub fn owed(&self, duty: Duty) -> Option<Debt> {
         self.state.owed.get(&duty).copied()
-    }
-
-    pub fn owes(&self) -> bool {
-        !self.state.owed.is_empty()
     }
 
     /// The current version of each of these chunks that has one.

@@ -43,9 +43,10 @@ pub struct Plan {
 pub struct Quiet {
     /// The last record that was taken into account.
     pub after: u64,
-    pub until: DateTime<Utc>,
-    /// The settings that it was worked out from.
-    pub schedule: String,
+    /// In epoch milliseconds.
+    pub until: i64,
+    /// The fingerprint of the job that it was worked out for.
+    pub job: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

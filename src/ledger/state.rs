@@ -46,8 +46,9 @@ pub struct Chunk {
     /// Why the latest run failed, if it did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// When a run last began to read it.
-    pub at: DateTime<Utc>,
+    /// When the last run that succeeded began to read it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub read_at: Option<DateTime<Utc>>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -80,13 +81,18 @@ impl Chunk {
         self.current.is_some_and(|current| current.rows > 0) || !self.open_tasks.is_empty()
     }
 
+    /// Whether its last run ended well.
+    pub fn is_sound(&self) -> bool {
+        self.read_at.is_some() && self.error.is_none() && self.plan.is_none() && self.open_tasks.is_empty()
+    }
+
     /// Oldest first.
     pub fn kept(&self) -> impl DoubleEndedIterator<Item = Kept> {
         self.earlier.iter().map(|&(kept, _)| kept).chain(self.current)
     }
 
     fn settle(&mut self, at: DateTime<Utc>, is_held: bool) {
-        (self.at, self.is_held, self.plan, self.error) = (at, is_held, None, None);
+        (self.read_at, self.is_held, self.plan, self.error) = (Some(at), is_held, None, None);
         self.open_tasks.clear();
     }
 
@@ -113,7 +119,7 @@ impl State {
             Event::Task { id, chunks } => {
                 for &chunk in chunks {
                     let chunk = self.chunks.entry(chunk).or_default();
-                    (chunk.at, chunk.error) = (record.at, None);
+                    chunk.error = None;
                     chunk.open_tasks.push(id.clone());
                 }
             }
@@ -157,14 +163,12 @@ impl State {
                 chunk.settle(at, version.is_held);
             }
             Entry::Checked(chunk) => self.chunk(*chunk).settle(at, false),
-            Entry::Failed { chunk, error } => {
-                let chunk = self.chunk(*chunk);
-                (chunk.at, chunk.error) = (at, Some(error.clone()));
-            }
+            Entry::Failed { chunk, error } => self.chunk(*chunk).error = Some(error.clone()),
             Entry::Abandoned(chunk) => {
-                self.chunk(*chunk).plan = None;
+                let state = self.chunk(*chunk);
+                state.plan = None;
                 // It had nothing but the plan.
-                if self.chunk(*chunk).at == DateTime::UNIX_EPOCH {
+                if state.read_at.is_none() && state.error.is_none() && state.open_tasks.is_empty() {
                     self.chunks.remove(chunk);
                 }
             }

@@ -1,96 +1,34 @@
 //! Arithmetic that loses no digit silently.
 //!
-//! On its own, Polars reads `1.19` as a double, rounds a product of decimals to the larger scale, and lets integers wrap
-//! around. So a query's literals, operators and sums are rewritten to the functions here.
+//! On its own, Polars rounds a product of decimals to the larger scale, rounds halves to even, and lets integers wrap.
 
-use std::ops::ControlFlow;
-
-use polars_core::prelude::{Column, DataType, Field, PolarsResult, Schema, polars_bail};
+use polars_core::prelude::arity::broadcast_try_binary_elementwise as each;
+use polars_core::prelude::{
+    Column, DataType, Field, Float64Chunked, Int128Chunked, IntoColumn, NonExistent, PolarsResult, Schema, polars_bail,
+    polars_err,
+};
+use polars_lazy::prelude::{IntoLazy, col, lit};
 use polars_plan::prelude::udf::UserDefinedFunction;
 use polars_plan::prelude::{BaseColumnUdf, FunctionOptions};
 use polars_sql::function_registry::FunctionRegistry;
-use sqlparser::ast::{
-    BinaryOperator, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Statement, Value, visit_expressions_mut,
-};
-use sqlparser::dialect::GenericDialect;
-use sqlparser::parser::Parser;
 
 /// The places of a quotient of decimals. Pinning it to fewer then needs `round = true`.
 pub const QUOTIENT_SCALE: usize = 18;
-const PRECISION: usize = 38;
+pub const PRECISION: usize = 38;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Operation {
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Operation {
     Add,
     Subtract,
     Multiply,
     Divide,
     Remainder,
+    /// Half away from zero, to so many places.
+    Round,
     /// Gives a value room to be summed.
     Widen,
-}
-
-const NAMES: [(&str, Operation); 6] = [
-    ("exact_add", Operation::Add),
-    ("exact_subtract", Operation::Subtract),
-    ("exact_multiply", Operation::Multiply),
-    ("exact_divide", Operation::Divide),
-    ("exact_remainder", Operation::Remainder),
-    ("exact_widen", Operation::Widen),
-];
-
-pub fn rewrite(statement: &mut Statement) {
-    let _ = visit_expressions_mut(statement, |expression| {
-        rewrite_one(expression);
-        ControlFlow::<()>::Continue(())
-    });
-}
-
-fn rewrite_one(expression: &mut Expr) {
-    let is_interval = |side: &Expr| matches!(side, Expr::Interval(_));
-    match expression {
-        Expr::Value(value) => {
-            if let Value::Number(digits, _) = &value.value
-                && let Some((_, fraction)) = digits.split_once('.').filter(|_| !digits.contains(['e', 'E']))
-            {
-                *expression = parse(&format!("CAST('{digits}' AS DECIMAL({PRECISION}, {}))", fraction.len()));
-            }
-        }
-        Expr::BinaryOp { left, op, right } if !is_interval(left) && !is_interval(right) => {
-            let operation = match op {
-                BinaryOperator::Plus => Operation::Add,
-                BinaryOperator::Minus => Operation::Subtract,
-                BinaryOperator::Multiply => Operation::Multiply,
-                BinaryOperator::Divide => Operation::Divide,
-                BinaryOperator::Modulo => Operation::Remainder,
-                _ => return,
-            };
-            *expression = call(operation, [left, right].map(|side| std::mem::replace(&mut **side, parse("0"))));
-        }
-        Expr::Function(function) if function.name.to_string().eq_ignore_ascii_case("sum") => {
-            if let FunctionArguments::List(list) = &mut function.args
-                && let [FunctionArg::Unnamed(FunctionArgExpr::Expr(summed))] = &mut list.args[..]
-            {
-                *summed = call(Operation::Widen, [summed.clone()]);
-            }
-        }
-        _ => {}
-    }
-}
-
-fn parse(sql: &str) -> Expr {
-    Parser::new(&GenericDialect).try_with_sql(sql).and_then(|mut parser| parser.parse_expr()).expect("it is valid SQL")
-}
-
-fn call<const N: usize>(operation: Operation, arguments: [Expr; N]) -> Expr {
-    let (name, _) = NAMES.iter().find(|(_, named)| *named == operation).expect("each has a name");
-    let mut call = parse(&format!("{name}()"));
-    if let Expr::Function(function) = &mut call
-        && let FunctionArguments::List(list) = &mut function.args
-    {
-        list.args.extend(arguments.map(|argument| FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))));
-    }
-    call
+    /// What the clocks of a timestamp's zone show.
+    WallClock,
 }
 
 pub struct Functions;
@@ -101,7 +39,7 @@ impl FunctionRegistry for Functions {
     }
 
     fn get_udf(&self, name: &str) -> PolarsResult<Option<UserDefinedFunction>> {
-        Ok(NAMES.iter().find(|(own, _)| *own == name).map(|&(name, operation)| {
+        Ok(Operation::named(name).map(|operation| {
             let run = move |columns: &mut [Column]| operation.apply(columns);
             let describe = move |_: &Schema, fields: &[Field]| {
                 let empty = |field: &Field| {
@@ -115,55 +53,114 @@ impl FunctionRegistry for Functions {
     }
 
     fn contains(&self, name: &str) -> bool {
-        NAMES.iter().any(|(own, _)| *own == name)
+        Operation::named(name).is_some()
     }
 }
 
 impl Operation {
+    pub fn name(self) -> String {
+        format!("exact_{self:?}").to_lowercase()
+    }
+
+    fn named(name: &str) -> Option<Self> {
+        use Operation::*;
+        [Add, Subtract, Multiply, Divide, Remainder, Round, Widen, WallClock]
+            .into_iter()
+            .find(|operation| operation.name() == name)
+    }
+
     fn apply(self, columns: &[Column]) -> PolarsResult<Column> {
-        let decimal = |column: &Column, scale: usize| column.strict_cast(&DataType::Decimal(PRECISION, scale));
-        let (a, b) = match columns {
-            [only] if self == Self::Widen => return scale(only).map_or(Ok(only.clone()), |scale| decimal(only, scale)),
-            [a, b] if self != Self::Widen => (a, b),
-            _ => polars_bail!(InvalidOperation: "wrong number of arguments"),
-        };
-        let are_integers = a.dtype().is_integer() && b.dtype().is_integer();
+        match (self, columns) {
+            (Self::Widen, [only]) => scale(only).map_or(Ok(only.clone()), |scale| decimal(only, scale)),
+            (Self::WallClock, [only]) if matches!(only.dtype(), DataType::Datetime(_, Some(_))) => {
+                let local = col(only.name().clone()).dt().replace_time_zone(None, lit("raise"), NonExistent::Raise);
+                Ok(only.clone().into_frame().lazy().select([local]).collect()?.columns()[0].clone())
+            }
+            (Self::WallClock, [only]) => Ok(only.clone()),
+            (Self::Round, [values, places]) => round(values, places),
+            (Self::Widen | Self::WallClock, _) | (_, [] | [_] | [_, _, _, ..]) => {
+                polars_bail!(InvalidOperation: "wrong number of arguments")
+            }
+            (_, [a, b]) => self.calculate(a, b),
+        }
+    }
+
+    fn calculate(self, a: &Column, b: &Column) -> PolarsResult<Column> {
+        let double = |column: &Column| column.strict_cast(&DataType::Float64);
+        if a.dtype().is_string() || b.dtype().is_string() {
+            polars_bail!(InvalidOperation: "arithmetic needs numbers: cast the string, or join strings with ||");
+        }
+        if matches!(self, Self::Divide | Self::Remainder)
+            && double(b)?.f64()?.iter().any(|divisor| divisor == Some(0.0))
+        {
+            polars_bail!(ComputeError: "a divisor is zero; CASE and WHERE do not guard a division, but NULLIF(divisor, 0) does");
+        }
         let (Some(a_scale), Some(b_scale)) = (scale(a), scale(b)) else {
-            let is_float = a.dtype().is_float() || b.dtype().is_float();
-            let double = |column: &Column| column.strict_cast(&DataType::Float64);
-            return if is_float { self.on(&double(a)?, &double(b)?) } else { self.on(a, b) };
+            return if a.dtype().is_float() || b.dtype().is_float() {
+                self.on(&double(a)?, &double(b)?)
+            } else {
+                self.on(a, b)
+            };
         };
         let scale = match self {
             Self::Multiply => a_scale + b_scale,
             Self::Divide => QUOTIENT_SCALE.max(a_scale).max(b_scale),
             _ => a_scale.max(b_scale),
         };
+        if scale >= 2 * QUOTIENT_SCALE {
+            polars_bail!(InvalidOperation: "a product would have {scale} decimal places: cast its quotients to fewer, or divide last");
+        }
         // Decimals are checked for overflow, and so is the cast back.
         let result = self.on(&decimal(a, scale)?, &decimal(b, scale)?)?;
-        if are_integers && self != Self::Divide { result.strict_cast(&DataType::Int64) } else { Ok(result) }
+        let is_whole = a.dtype().is_integer() && b.dtype().is_integer() && self != Self::Divide;
+        if is_whole { result.strict_cast(&DataType::Int64) } else { Ok(result) }
     }
 
+    /// Decimals must have one scale.
     fn on(self, a: &Column, b: &Column) -> PolarsResult<Column> {
-        match self {
-            Self::Add => a + b,
-            Self::Subtract => a - b,
-            Self::Multiply => a * b,
-            Self::Divide => a / b,
-            _ => remainder(a, b),
+        match (self, a.try_decimal().zip(b.try_decimal())) {
+            (Self::Add, _) => a + b,
+            (Self::Subtract, _) => a - b,
+            (Self::Multiply, _) => a * b,
+            (Self::Divide, _) => a / b,
+            // SQL's has the sign of the dividend, and Polars' that of the divisor.
+            (_, Some((a, b))) => {
+                let rest =
+                    |a: Option<i128>, b: Option<i128>| PolarsResult::Ok(a.zip(b).and_then(|(a, b)| a.checked_rem(b)));
+                let rest: Int128Chunked = each(a.physical(), b.physical(), rest)?;
+                Ok(rest.into_decimal_unchecked(PRECISION, a.scale()).into_column())
+            }
+            (_, None) => polars_bail!(InvalidOperation: "`%` needs longs or decimals"),
         }
     }
 }
 
-/// SQL's has the sign of the dividend, and Polars' that of the divisor. Decimals must have one scale.
-fn remainder(a: &Column, b: &Column) -> PolarsResult<Column> {
-    use polars_core::prelude::IntoColumn;
-    use polars_core::prelude::arity::broadcast_binary_elementwise as each;
-    let (Some(a), Some(b)) = (a.try_decimal(), b.try_decimal()) else {
-        polars_bail!(InvalidOperation: "`%` needs longs or decimals")
+/// The type stays as it is. What is no number is left for a cast to deal with.
+fn round(values: &Column, places: &Column) -> PolarsResult<Column> {
+    let places = places.strict_cast(&DataType::Int32)?;
+    if values.dtype().is_float() {
+        let round = |value: Option<f64>, places: Option<i32>| {
+            PolarsResult::Ok(
+                value.zip(places.map(|places| 10f64.powi(places))).map(|(value, unit)| (value * unit).round() / unit),
+            )
+        };
+        let rounded: Float64Chunked = each(values.cast(&DataType::Float64)?.f64()?, places.i32()?, round)?;
+        return Ok(rounded.into_column());
+    }
+    let Some(scale) = scale(values) else { return Ok(values.clone()) };
+    let round = |units: Option<i128>, places: Option<i32>| {
+        let Some((units, places)) = units.zip(places) else { return Ok(None) };
+        let step = 10i128.pow((scale as i32).saturating_sub(places).clamp(0, PRECISION as i32) as u32);
+        let rounded = units.checked_add(step / 2 * units.signum()).map(|units| Some(units / step * step));
+        rounded.ok_or_else(|| polars_err!(ComputeError: "a rounded value overflows"))
     };
-    let rest: polars_core::prelude::Int128Chunked =
-        each(a.physical(), b.physical(), |a: Option<i128>, b: Option<i128>| a?.checked_rem(b?));
-    Ok(rest.into_decimal_unchecked(PRECISION, a.scale()).into_column())
+    let rounded: Int128Chunked = each(decimal(values, scale)?.decimal()?.physical(), places.i32()?, round)?;
+    let rounded = rounded.into_decimal_unchecked(PRECISION, scale).into_column();
+    if values.dtype().is_integer() { rounded.strict_cast(&DataType::Int64) } else { Ok(rounded) }
+}
+
+fn decimal(column: &Column, scale: usize) -> PolarsResult<Column> {
+    column.strict_cast(&DataType::Decimal(PRECISION, scale))
 }
 
 /// None unless it is an exact number.

@@ -1,6 +1,7 @@
 //! Queries in Polars SQL, checked against pinned columns before any row is read.
 
 mod exact;
+mod rewrite;
 mod rowwise;
 
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use chrono_tz::Tz;
 use polars_core::prelude::{Column as Values, DataFrame, DataType, IntoColumn, PolarsError, TimeUnit, TimeZone};
 use polars_lazy::prelude::{IntoLazy, LazyFrame};
+use polars_plan::prelude::{AExpr, Node};
 use polars_sql::SQLContext;
 use sqlparser::ast::Statement;
 use sqlparser::dialect::GenericDialect;
@@ -42,7 +44,7 @@ impl Query {
         let [statement @ Statement::Query(_)] = &mut statements[..] else {
             return Err("it must be one SELECT".to_owned());
         };
-        exact::rewrite(statement);
+        rewrite::rewrite(statement, zone != Tz::UTC)?;
         let names = tables.iter().map(|(name, _)| (*name).to_owned()).collect();
         let mut query =
             Self { sql: statement.to_string(), tables: names, zone, columns: Vec::new(), splittable: Vec::new() };
@@ -53,6 +55,14 @@ impl Query {
         let result = query.plan(blanks(&|_| 0)).and_then(LazyFrame::collect).map_err(reason)?;
         query.columns =
             result.columns().iter().map(|column| (column.name().to_string(), column.dtype().clone())).collect();
+        let plan = query.plan(blanks(&|_| 0)).and_then(LazyFrame::to_alp).map_err(reason)?;
+        let is_cast_to_time =
+            |node| matches!(plan.expr_arena.get(Node(node)), AExpr::Cast { dtype: DataType::Datetime(..), .. });
+        if zone != Tz::UTC && (0..plan.expr_arena.len()).any(is_cast_to_time) {
+            return Err(format!(
+                "Polars would make a timestamp in UTC and not in {zone}: compare a timestamp with a plain string, or cast it to a date"
+            ));
+        }
         // The table in question is marked by being the only one with rows.
         let splits = |&table: &usize| {
             let plan = query.plan(blanks(&|at| 2 * usize::from(at == table))).and_then(LazyFrame::to_alp);

@@ -30,6 +30,8 @@ pub enum Finding {
     Differs,
     /// Behind a drop rule, so there is nothing to compare.
     Expired,
+    /// Given back to another loader, so there is nothing to compare either.
+    Returned,
 }
 
 /// With no chunks named, all that the ledger knows.
@@ -66,6 +68,9 @@ pub async fn verify(
         }
         let outcome = match rules.discarding(chunk, chrono::Utc::now()) {
             Some(_) => (differences.clear(), Finding::Expired).1,
+            None if differences.is_empty() && ledger.is_held(chunk) && !current.contains_key(&chunk) => {
+                Finding::Returned
+            }
             None if differences.is_empty() => Finding::Agrees,
             None => Finding::Differs,
         };

@@ -98,7 +98,7 @@ impl Run<'_> {
     /// A chunk that was rolled back or deleted is loaded only by name.
     async fn without_held(&self, ledger: &Ledger, staged: Vec<Staged>) -> Vec<Staged> {
         let is_skipped =
-            |staged: &Staged| self.named.is_empty() && ledger.is_held(staged.chunk) && ledger.is_settled(staged.chunk);
+            |staged: &Staged| ledger.is_held(staged.chunk) && self.named.binary_search(&staged.chunk).is_err();
         let (held, free): (Vec<Staged>, Vec<Staged>) = staged.into_iter().partition(is_skipped);
         for Staged { chunk, figures, .. } in &held {
             self.warn(&format!(

@@ -10,11 +10,11 @@ use super::{Options, Run};
 use crate::error::Result;
 use crate::interval::Interval;
 use crate::job::{Job, Mode};
-use crate::ledger::{Entry, Ledger, Terms};
+use crate::ledger::{Chunk, Entry, Ledger, Terms};
 use crate::progress::Progress;
 use crate::stage;
 use crate::store::Object;
-use crate::target::Doomed;
+use crate::target::{Doomed, Survey};
 use crate::version::{Cause, Version};
 
 /// What a kill would destroy.
@@ -29,8 +29,8 @@ pub struct Losses {
 
 pub async fn losses(job: &Job, named: &[Interval], options: Options) -> Result<Losses> {
     let run = Run::new(job, named, options, &|_| {}).await?;
-    let (doomed, survey, files) =
-        tokio::try_join!(run.target.doomed(named), run.target.survey(named), run.staged_copies())?;
+    let ledger = run.open_ledger().await?;
+    let (doomed, survey, files) = tokio::try_join!(run.doomed(&ledger), run.target.survey(named), run.staged_copies())?;
     let rows = named.iter().filter_map(|&chunk| survey.rows(chunk)).sum();
     Ok(Losses { rows, doomed, staged_files: files.len(), staged_bytes: files.iter().map(|file| file.bytes).sum() })
 }
@@ -44,30 +44,34 @@ pub async fn delete(
     progress: Progress<'_>,
 ) -> Result<Report> {
     let delete = async |run: &mut Run, Session { ledger, .. }: &mut Session| {
+        run.refuse_other_calendar(ledger)?;
         if kills {
-            run.target.doomed(named).await?;
+            run.doomed(ledger).await?;
         }
         // The keys stay in the index, where they lead to an empty chunk.
         let feed = if job.mode == Mode::Upsert { Some(run.feed(ledger).await?) } else { None };
         let (mut decisions, mut current) = Decisions::begin(run, ledger, named).await?;
+        // An upsert's files are applied once, so nothing would refill the chunk, and a hold would lose new changes.
+        let is_held = job.mode != Mode::Upsert || job.sources.iter().all(|source| source.sql().is_some());
         for &chunk in named {
-            let version = Version {
-                is_held: true,
-                ..Version::new(ledger.next_number(chunk), Cause::Delete, stage::empty(job, chunk))
-            };
+            let version =
+                Version { is_held, ..Version::new(ledger.next_number(chunk), Cause::Delete, stage::empty(job, chunk)) };
             match current.remove(&chunk) {
                 // Deleting twice must not put the rows further from a rollback.
                 Some(current)
-                    if current.cause == Cause::Delete && current.is_held && !decisions.before.has_rows(chunk) =>
+                    if current.cause == Cause::Delete
+                        && current.is_held == is_held
+                        && !decisions.before.has_rows(chunk) =>
                 {
                     decisions.put(ledger, current, None);
                 }
                 current => decisions.put(ledger, version, current),
             }
         }
+        let before = decisions.before.clone();
         let mut report = run.carry_out(ledger, decisions, Vec::from_iter(feed.map(Entry::Feed))).await;
         if report.error().is_none() {
-            let rest = run.remove_old_rows(ledger, kills).await;
+            let rest = run.remove_old_rows(ledger, before, kills).await;
             report.afterwards =
                 rest.err().map(|error| error.note("The rows are hidden already. Run the same command again."));
         }
@@ -77,9 +81,19 @@ pub async fn delete(
 }
 
 impl Run<'_> {
-    async fn remove_old_rows(&self, ledger: &mut Ledger, kills: bool) -> Result<()> {
+    async fn doomed(&self, ledger: &Ledger) -> Result<Doomed> {
+        let kept = self
+            .named
+            .iter()
+            .flat_map(|&chunk| ledger.chunk(chunk).into_iter().flat_map(Chunk::kept).map(move |kept| (chunk, kept)));
+        let retired = ledger.versions(kept).await?.into_iter().flat_map(|(_, version)| version.replaced).collect();
+        self.target.doomed(&self.named, retired).await
+    }
+
+    async fn remove_old_rows(&self, ledger: &mut Ledger, before: Survey, kills: bool) -> Result<()> {
         // A compaction that is under way would otherwise bring them back.
-        self.target.retire_hidden(&self.named).await?;
+        ledger.check_unfenced(&self.id).await?;
+        self.target.retire_hidden(before, &self.named).await?;
         let Some(span) = Interval::span(self.named.iter().copied()).filter(|_| kills) else { return Ok(()) };
         self.step("killing");
         let before = DateTime::<Utc>::MAX_UTC;

@@ -43,7 +43,7 @@ impl Run<'_> {
         let (key, latest_by) = (columns(&self.job.key), columns(&self.job.latest_by));
         let keyed_by = format!(
             "key [{key}], latest_by [{latest_by}], time {}, {:?} in {}",
-            columns(&[0][..usize::from(self.job.schema.has_time)]),
+            if self.job.schema.has_time { columns(&[0]) } else { "none".to_owned() },
             calendar.granularity,
             calendar.zone
         );
@@ -92,7 +92,7 @@ impl Run<'_> {
         let mut loaded = ledger.chunks().filter(|(_, chunk)| chunk.current.is_some()).map(|(chunk, _)| chunk);
         match loaded.find(|&chunk| self.job.calendar.chunk_at(chunk.start) != Some(chunk)) {
             Some(odd) => Err(Error::usage(format!("the ledger has the chunk {odd}, which is not one of this job's"))
-                .note("Use the granularity and zone that it was loaded with, or a new datasource.")),
+                .note("Use the granularity, zone and time of day of `start` that it was loaded with, or load a new datasource and switch to it.")),
             None => Ok(()),
         }
     }

@@ -4,6 +4,7 @@
 //! recorded all that it ever will.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use serde::Serialize;
 use tokio::task::block_in_place;
@@ -17,6 +18,9 @@ use crate::progress::Progress;
 use crate::stage;
 use crate::store::{Object, Store, Unfinished};
 use crate::version::{Cause, Version};
+
+/// The least time that shards wait for their `publish`.
+const SHARDS_KEPT: Duration = Duration::from_hours(24);
 
 #[derive(Debug, Default, Serialize)]
 pub struct Collected {
@@ -52,8 +56,12 @@ impl Run<'_> {
         let old = |ledger: &Ledger, chunk| {
             ledger.chunk(chunk).map_or(0, |state| state.earlier.iter().filter(|(_, at)| *at < before).count())
         };
-        let is_dropped = |ledger: &Ledger, chunk| {
-            rules.discarding(chunk, chrono::Utc::now()).is_some()
+        // An upsert's staged rows may be the only copy of what its files held.
+        let can_reload = self.job.mode != Mode::Upsert || self.job.sources.iter().any(|source| source.sql().is_some());
+        let is_dropped = |ledger: &Ledger, chunk: Interval| {
+            can_reload
+                && chunk.end < self.began.timestamp_millis()
+                && rules.discarding(chunk, chrono::Utc::now()).is_some()
                 && ledger.chunk(chunk).and_then(|state| state.current).is_some_and(|kept| kept.rows > 0)
         };
         let chunks: Vec<Interval> = ledger
@@ -105,8 +113,21 @@ impl Run<'_> {
             ledger::holders(&self.store, name).await?.into_iter().map(|holder| holder.run).collect();
         let mut abandoned = drafts().await?;
         abandoned.retain(|run| !at_work.contains(run));
+        let (old_shards, shards): (Vec<_>, Vec<_>) = ledger
+            .shards(None)
+            .await?
+            .into_iter()
+            .partition(|(_, shard)| shard.began + self.job.retain.max(SHARDS_KEPT) < self.began);
+        self.store.delete(&old_shards.into_iter().map(|(key, _)| key).collect::<Vec<_>>()).await?;
         ledger.catch_up().await?;
-        let named = self.named_files(ledger).await?;
+        let mut named = self.named_files(ledger).await?;
+        named.extend(
+            shards
+                .into_iter()
+                .flat_map(|(_, shard)| shard.chunks)
+                .flat_map(|(staged, _)| staged.files)
+                .map(|file| file.key),
+        );
 
         let is_of = |key: &str, is_wanted: &dyn Fn(&str) -> bool| key.split('/').any(is_wanted);
         own.delete(collected, |key| !named.contains(key) && !is_of(key, &|run| at_work.contains(run))).await?;

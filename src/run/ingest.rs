@@ -36,8 +36,11 @@ impl Run<'_> {
             together.push(Entry::Paused(false));
         }
 
+        self.refuse_other_calendar(&session.ledger)?;
+
         self.step("staging");
         let Prepared { staged, feed, clustered } = match self.job.mode {
+            Mode::Replace if self.named.is_empty() => self.stage_anew(&[Interval::ETERNITY]).await?,
             Mode::Replace => self.stage_anew(&self.named).await?,
             Mode::Snapshot => self.stage_snapshot(&session.ledger).await?,
             Mode::Upsert => self.stage_upsert(&mut session.ledger).await?,

@@ -1,15 +1,18 @@
 //! The order of steps in each command, and the rules for what is recorded.
 
 mod adopt;
+mod batches;
 mod changes;
 mod compare;
 mod decide;
 mod delete;
 mod dry_run;
+mod due;
 mod duties;
 mod explore;
 mod feed;
 mod gc;
+mod grid;
 mod history;
 mod ingest;
 mod publish;
@@ -18,6 +21,7 @@ mod replace;
 mod report;
 mod rollback;
 mod session;
+mod shards;
 mod staging;
 mod status;
 mod upsert;
@@ -28,16 +32,20 @@ use std::sync::atomic::AtomicBool;
 use chrono::{DateTime, Utc};
 
 pub use adopt::adopt;
+pub use batches::Pace;
 pub use compare::{Finding, Verification, diff, verify};
 pub use delete::{Losses, delete, losses};
 pub use dry_run::{DryRun, dry_run};
+pub use due::{backfill, due_chunks, load_due};
 pub use explore::{Candidates, Trial, try_clusters};
 pub use gc::{Collected, gc};
+pub use grid::{Cell, Grid};
 pub use history::{Past, history};
 pub use ingest::ingest;
 pub use report::{ChunkReport, Outcome, Report};
 pub use rollback::rollback;
-pub use status::{ChunkStatus, State, status};
+pub use shards::{publish_shards, stage_shard};
+pub use status::{ChunkStatus, State, Status, status};
 
 use crate::error::{Error, Result};
 use crate::interval::Interval;

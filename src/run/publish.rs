@@ -51,7 +51,14 @@ impl Run<'_> {
         let undo_all = are_one && verdicts.values().any(is_wrong);
         let verified =
             verdicts.iter().filter(|_| !undo_all).filter(|(_, verdict)| matches!(verdict, Verdict::Verified(_)));
-        if let Err(error) = self.target.retire(before, verified.map(|(&chunk, _)| chunk)).await {
+        let retired = async {
+            // Had this run stalled, a rollback might have brought another loader's segments back since.
+            if changes.iter().any(|change| !change.version.replaced.is_empty()) {
+                ledger.check_unfenced(&self.id).await?;
+            }
+            self.target.retire(before, verified.map(|(&chunk, _)| chunk)).await
+        };
+        if let Err(error) = retired.await {
             self.warn(&format!(
                 "the old segments are hidden but still marked used, until the Coordinator retires them: {error}"
             ));

@@ -5,6 +5,9 @@ use super::report::{Done, Report};
 use crate::error::{Error, Kind, Result};
 use crate::interval::Interval;
 use crate::ledger::{Entry, Event, Ledger};
+use crate::stop;
+
+pub const UNTOUCHED: &str = "Nothing was published.";
 
 impl Run<'_> {
     /// One record holds the whole outcome. An upsert's chunks, key index and watermark move together or not at all.
@@ -41,9 +44,9 @@ impl Run<'_> {
     /// For a failure that came before anything was published.
     pub(super) async fn record_failure(&self, ledger: &mut Ledger, error: Error) -> Report {
         self.uploads.discard(|_| true).await;
-        let error = error.note("Nothing was published.");
+        let error = if error.message.ends_with(UNTOUCHED) { error } else { error.note(UNTOUCHED) };
         let done: Vec<Done> = self.named.iter().map(|&chunk| Done::failed(chunk, error.clone())).collect();
-        if crate::stop::check().is_err() { Report::new(&done) } else { self.record(ledger, done, Vec::new()).await }
+        if stop::check().is_err() { Report::new(&done) } else { self.record(ledger, done, Vec::new()).await }
     }
 
     pub(super) async fn commit(&self, ledger: &mut Ledger, entries: Vec<Entry>) -> Result<()> {

@@ -99,7 +99,6 @@ impl Run<'_> {
             return self.refuse_moved_keys(ledger, &others, &prepared.staged).map(|()| prepared);
         }
         // Each chunk that has rows gets a version, so that one which has vanished from the source is cleared.
-        self.refuse_other_calendar(ledger)?;
         let mut chunks: BTreeSet<Interval> = loaded.collect();
         chunks.extend(self.foreign_chunks(ledger).await?);
         self.stage_anew(&Vec::from_iter(chunks)).await

@@ -157,6 +157,13 @@ impl Report {
         errors.into_iter().take(SHOWN).cloned().reduce(Error::note)
     }
 
+    pub(super) fn absorb(&mut self, other: Self) {
+        self.chunks.extend(other.chunks);
+        other.seconds.into_iter().for_each(|(step, seconds)| *self.seconds.entry(step).or_default() += seconds);
+        self.afterwards = self.afterwards.take().or(other.afterwards);
+        self.cluster = [self.cluster, other.cluster].into_iter().flatten().reduce(Summary::plus);
+    }
+
     /// Fails every chunk that had not failed already.
     pub(super) fn fail(&mut self, error: Error) {
         for chunk in self.chunks.iter_mut().filter(|chunk| chunk.error.is_none()) {

@@ -23,6 +23,10 @@ pub async fn rollback(
     progress: Progress<'_>,
 ) -> Result<Report> {
     let undo = async |run: &mut Run, session: &mut Session| match job.mode {
+        // This is the rerun of a rollback that was cut short, and must not go back a second time.
+        _ if to.is_none() && !session.finished_rollback.chunks.is_empty() => {
+            Ok(std::mem::take(&mut session.finished_rollback))
+        }
         Mode::Upsert => run.undo_runs(session, to).await,
         _ => run.undo_versions(&mut session.ledger, to).await,
     };
@@ -75,7 +79,7 @@ impl Run<'_> {
             ));
             // Should this run end here, the chunk is known to be unverified.
             self.announce(ledger, vec![chunk]).await?;
-            let returned = self.target.bring_back(chunk, &segments).await;
+            let returned = self.target.bring_back(&decisions.before, chunk, &segments).await;
             decisions.done.push(
                 returned.map_or_else(|error| Done::failed(chunk, error), |()| Done { chunk, ending: Ending::Returned }),
             );

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::Run;
 use super::decide::{Change, Decisions};
+use super::record::UNTOUCHED;
 use super::report::Report;
 use crate::druid::Rules;
 use crate::error::Result;
@@ -12,7 +13,7 @@ use crate::interval::Interval;
 use crate::job::Mode;
 use crate::ledger::{Entry, Event, Ledger, Plan, Record, Terms};
 use crate::stop;
-use crate::version::Version;
+use crate::version::{Cause, Version};
 
 /// What a run has once its chunks are its own, and nothing is left under way in them.
 pub struct Session {
@@ -20,6 +21,8 @@ pub struct Session {
     pub rules: Rules,
     /// A replacement holds its chunks. Anything else depends on the whole datasource, and holds that.
     pub held: Vec<Interval>,
+    /// Of an earlier run's rollback that had to be finished first.
+    pub finished_rollback: Report,
 }
 
 impl Run<'_> {
@@ -39,7 +42,7 @@ impl Run<'_> {
         let (mut ledger, rules) =
             stop::unless_stopped(async { tokio::try_join!(self.open_ledger(), self.target.check(to_serve)) }).await?;
         let lease = stop::unless_stopped(ledger.lease(&self.id, &wanted, self.job.lease, terms)).await?;
-        let mut session = Session { ledger, rules, held: lease.chunks.clone() };
+        let mut session = Session { ledger, rules, held: lease.chunks.clone(), finished_rollback: Report::default() };
 
         let outcome = stop::unless_stopped(async {
             self.target.begin().await?;
@@ -54,13 +57,15 @@ impl Run<'_> {
         lease.release().await;
         let state = match self.has_begun_publishing.into_inner() {
             true => "Publishing had begun, and may still take effect. The next run finishes it.",
-            false => "Nothing was published.",
+            false => UNTOUCHED,
         };
         let seconds = self.watch.into_inner().expect("no holder panics").finish();
-        outcome.map(|report| Report { seconds, ..report }).map_err(|error| error.note(state))
+        outcome
+            .map(|report| Report { seconds, ..report })
+            .map_err(|error| if error.message.ends_with(state) { error } else { error.note(state) })
     }
 
-    async fn recover(&mut self, Session { ledger, held, .. }: &mut Session) -> Result<()> {
+    async fn recover(&mut self, Session { ledger, held, finished_rollback, .. }: &mut Session) -> Result<()> {
         let spans = Interval::union(held.iter().copied());
         let ours = || ledger.chunks().filter(|(chunk, _)| chunk.without(&spans) != [*chunk]).map(|(_, state)| state);
         let tasks: BTreeSet<String> = ours().flat_map(|chunk| chunk.open_tasks.clone()).collect();
@@ -81,7 +86,11 @@ impl Run<'_> {
             if !chunks.is_empty() && (plan.together.is_empty() || chunks.len() == planned) {
                 // The record bears the time at which those rows were read.
                 let began = std::mem::replace(&mut self.began, at);
-                self.finish(ledger, &run, plan).await?;
+                let is_rollback = matches!(plan.versions[0].cause, Cause::Rollback(_));
+                let report = self.finish(ledger, &run, plan).await?;
+                if is_rollback && report.error().is_none() {
+                    finished_rollback.absorb(report);
+                }
                 self.began = began;
             }
             // What could not be finished stays unverified, so the load that follows publishes it anew.
@@ -94,7 +103,7 @@ impl Run<'_> {
     }
 
     /// Verifies and records what a plan's run did publish. The rest is published too if they belong together.
-    async fn finish(&self, ledger: &mut Ledger, run: &str, plan: Plan) -> Result<()> {
+    async fn finish(&self, ledger: &mut Ledger, run: &str, plan: Plan) -> Result<Report> {
         let tasks = |chunk| {
             ledger
                 .chunk(chunk)
@@ -115,13 +124,14 @@ impl Run<'_> {
         };
         let changes: Vec<Change> = wanted.map(change).collect();
         if changes.is_empty() {
-            return Ok(());
+            return Ok(Report::default());
         }
         let decisions = Decisions { done: Vec::new(), changes, before };
-        match self.carry_out(ledger, decisions, plan.together).await.error() {
+        let report = self.carry_out(ledger, decisions, plan.together).await;
+        match report.error() {
             None => self.warn(&format!("run {run} ended before it had recorded its load, which is now finished")),
             Some(error) => self.warn(&format!("run {run} left a load that could not be finished: {error}")),
         }
-        Ok(())
+        Ok(report)
     }
 }

@@ -31,8 +31,8 @@ impl<'a> Run<'a> {
             }
         };
         let settings = Settings { run: &self.id, memory, readers: rows.threads, file_rows: self.target.file_rows() };
-        // Most chunks of a snapshot turn out unchanged, so their segments can wait until they are wanted.
-        let is_wanted = self.job.mode != Mode::Snapshot;
+        // Most chunks of a snapshot turn out unchanged, and a shard publishes nothing.
+        let is_wanted = self.job.mode != Mode::Snapshot && self.job.share.is_none();
         let on_part = |chunk, part| if is_wanted { self.target.take(chunk, part) } else { Ok(()) };
         let stager = Stager::new(self.job, chunks, settings, &self.uploads, &on_part);
         stager.take(rows)?;

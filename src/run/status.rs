@@ -8,27 +8,37 @@ use serde::Serialize;
 use crate::druid::{Druid, TaskState};
 use crate::error::Result;
 use crate::interval::Interval;
-use crate::job::Job;
+use crate::job::{Job, Schedule};
 use crate::ledger::{self, Chunk, Holder, Ledger};
 use crate::store::Store;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+/// From the one that least needs a look to the one that most does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Loaded,
-    Cleared,
-    /// It lies behind a drop rule, so its rows are staged and not served.
+    /// It lies behind a drop rule, so its rows are not served.
     Expired,
+    Cleared,
     /// The source has never had rows for it.
     Empty,
-    /// No run has tried it.
-    Missing,
+    Running,
     /// It was rolled back or deleted, and only `ingest --interval` loads it again.
     Held,
-    Failed,
-    Running,
+    /// No run has tried it.
+    Missing,
     /// A task was submitted and has ended, and no run has verified the outcome.
     Unverified,
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Status {
+    pub datasource: String,
+    pub is_paused: bool,
+    /// The end of the newest chunk that has rows.
+    pub loaded_until: Option<DateTime<Utc>>,
+    pub chunks: Vec<ChunkStatus>,
 }
 
 #[derive(Debug, Serialize)]
@@ -43,8 +53,8 @@ pub struct ChunkStatus {
     pub error: Option<String>,
 }
 
-/// Of the given chunks, or else of all from the first to the last that the ledger knows. A gap is then one entry.
-pub async fn status(job: &Job, chunks: Option<&[Interval]>) -> Result<Vec<ChunkStatus>> {
+/// Of the given chunks, or else of all from the first to the last that is known or due. A gap is then one entry.
+pub async fn status(job: &Job, chunks: Option<&[Interval]>, now: DateTime<Utc>) -> Result<Status> {
     let store = Store::open(&job.store).await;
     let (ledger, mut holders) =
         tokio::try_join!(Ledger::open(&store, &job.datasource), ledger::holders(&store, &job.datasource))?;
@@ -53,7 +63,17 @@ pub async fn status(job: &Job, chunks: Option<&[Interval]>) -> Result<Vec<ChunkS
         Some(chunks) => chunks.iter().map(|&chunk| (chunk, ledger.chunk(chunk))).collect(),
         None => {
             let covered = Interval::union(ledger.chunks().map(|(interval, _)| interval));
-            let gaps = covered.windows(2).map(|pair| (Interval { start: pair[0].end, end: pair[1].start }, None));
+            let busy = Interval::union(
+                holders.iter().flat_map(|holder| holder.spans.clone()).filter(|&span| span != Interval::ETERNITY),
+            );
+            let due = job
+                .schedule
+                .as_ref()
+                .and_then(Schedule::timetable)
+                .map(|timetable| timetable.complete(now.timestamp_millis()));
+            let all = Interval::span(covered.iter().chain(&busy).copied().chain(due.filter(|due| due.length() > 0)));
+            let idle = all.into_iter().flat_map(|all| all.without(&covered)).flat_map(|gap| gap.without(&busy));
+            let gaps = idle.chain(busy.iter().flat_map(|span| span.without(&covered))).map(|gap| (gap, None));
             ledger.chunks().map(|(interval, chunk)| (interval, Some(chunk))).chain(gaps).collect()
         }
     };
@@ -86,11 +106,17 @@ pub async fn status(job: &Job, chunks: Option<&[Interval]>) -> Result<Vec<ChunkS
             state,
             rows: current.map_or(0, |current| current.rows),
             version: current.map(|current| current.version),
-            at: chunk.map(|chunk| chunk.at),
+            at: chunk.and_then(|chunk| chunk.read_at),
             error: chunk.and_then(|chunk| chunk.error.clone()),
         }
     };
-    Ok(known.into_iter().map(status).collect())
+    let newest = ledger.chunks().filter(|(_, chunk)| chunk.current.is_some_and(|current| current.rows > 0)).last();
+    Ok(Status {
+        datasource: job.datasource.clone(),
+        is_paused: ledger.is_paused(),
+        loaded_until: newest.and_then(|(chunk, _)| DateTime::from_timestamp_millis(chunk.end)),
+        chunks: known.into_iter().map(status).collect(),
+    })
 }
 
 /// Those of the tasks that Druid is running. Status is wanted most when Druid is down, so that is no error.

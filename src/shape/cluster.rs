@@ -34,6 +34,18 @@ pub struct Summary {
     pub worst_error: f64,
 }
 
+impl Summary {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            rows_in: self.rows_in + other.rows_in,
+            rows_out: self.rows_out + other.rows_out,
+            groups: self.groups + other.groups,
+            mapping_rows: self.mapping_rows + other.mapping_rows,
+            worst_error: self.worst_error.max(other.worst_error),
+        }
+    }
+}
+
 pub struct Mapping {
     /// In the columns of [`Cluster::mapping`].
     pub members: Vec<Stored>,

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use polars_core::frame::DataFrame;
 
 use super::input::Input;
+use super::sql::Template;
 use super::{Batch, Consume, Scope, Sink};
 use crate::error::{Error, Result};
-use crate::job::{Hooks, Job, Origin, Relation, Source};
+use crate::job::{Hooks, Job, Origin, Relation, Source, Sql};
 use crate::query::{self, Query};
 use crate::transform::{Pinner, Tally, Window, pin_frame};
 
@@ -80,7 +81,11 @@ pub fn plan(job: &Job, scope: Scope) -> Result<(Vec<String>, Vec<String>)> {
 
 /// What to read, and what then to do with a transform's rows of other times.
 fn passes<'a>(job: &Job, scope: Scope<'a>) -> Vec<(Scope<'a>, Window)> {
-    let is_filtered = job.sources.iter().any(|source| source.schema.has_time);
+    let has_bounds = |sql: &Sql| {
+        let query = if let Relation::Query(query) = &sql.relation { Some(query) } else { None };
+        query.into_iter().chain(&sql.hooks.before).any(|sql| Template::new(sql).has_bounds())
+    };
+    let is_filtered = job.sources.iter().any(|source| source.schema.has_time || source.sql().is_some_and(has_bounds));
     match scope {
         // One chunk at a time, so that its rows do not depend on which others were loaded with it.
         Scope::Chunks(chunks) if job.transform.is_some() && is_filtered => {

@@ -3,11 +3,14 @@
 use std::sync::{Mutex, OnceLock};
 use std::thread;
 
+use polars_core::prelude::{BooleanChunked, DataType};
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::hooks::Hooks;
-use super::{Consume, Scope, Sink, files, postgres, sqlite};
+use super::{Batch, Consume, Scope, Sink, files, postgres, sqlite};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
-use crate::job::{Database, Job, Origin, Source};
+use crate::job::{Database, Job, Origin, Share, Source};
 use crate::schema::{Column, OnInvalid, Schema, Type};
 use crate::threads;
 use crate::transform::{Pinner, Tally, Window};
@@ -30,6 +33,8 @@ pub struct Request<'a> {
     pub changed_at: Option<&'a str>,
     pub scope: Scope<'a>,
     pub hooks: Hooks,
+    /// The share to read, if the database may pick it out. Each has a hash of its own, so only a sole source may.
+    pub share: Option<Share>,
 }
 
 /// Statements that together give every row once, and connections that all see the same data.
@@ -37,6 +42,8 @@ pub struct Opened {
     pub statements: Vec<Statement>,
     pub connections: Vec<Box<dyn Connection>>,
     pub settled_until: Option<i64>,
+    /// Whether the statements give only the request's share.
+    pub is_shared_out: bool,
 }
 
 enum Work {
@@ -47,6 +54,8 @@ enum Work {
 /// A read that is ready to start. Its calls block.
 pub struct Input {
     schema: Schema,
+    /// The share that is still to be picked out of the rows.
+    share: Option<Share>,
     work: Work,
     hooks: Hooks,
 }
@@ -54,7 +63,8 @@ pub struct Input {
 impl Input {
     /// Reads no rows yet. For a database, it takes the snapshot and checks the columns.
     pub fn open(job: &Job, source: &Source, scope: Scope) -> Result<Self> {
-        let request = Request::new(source, scope);
+        let share = job.share.filter(|share| share.count > 1);
+        let request = Request { share: share.filter(|_| job.sources.len() == 1), ..Request::new(source, scope) };
         let work = match &source.origin {
             Origin::Files(files) => Work::Files(Box::new(files::Queue::open(files, job, &request)?)),
             Origin::Sql(sql) => Work::Sql(match &sql.database {
@@ -62,7 +72,8 @@ impl Input {
                 Database::Sqlite(path) => sqlite::open(path, sql, &request)?,
             }),
         };
-        Ok(Self { schema: request.schema, work, hooks: request.hooks })
+        let share = share.filter(|_| !matches!(work, Work::Sql(Opened { is_shared_out: true, .. })));
+        Ok(Self { schema: request.schema, share, work, hooks: request.hooks })
     }
 
     pub fn readers(&self) -> usize {
@@ -86,11 +97,11 @@ impl Input {
     }
 
     pub fn read(self, consume: Consume) -> Result<Tally> {
-        let (readers, schema) = (self.readers(), &self.schema);
+        let (readers, schema, share) = (self.readers(), &self.schema, self.share);
         let (total, failure) = (Mutex::new(Tally::default()), OnceLock::<Error>::new());
         let run = |read: &mut dyn FnMut(Sink) -> Result<Tally>| {
             let consumed = consume(&mut |sink| {
-                let tally = read(&mut |batch| failure.get().cloned().map_or_else(|| sink(batch), Err))?;
+                let tally = read(&mut |batch| failure.get().cloned().map_or_else(|| sink(picked(batch, share)?), Err))?;
                 total.lock().expect("no holder panics").add(tally);
                 Ok(())
             });
@@ -126,11 +137,21 @@ impl Input {
     }
 }
 
+fn picked(batch: Batch, share: Option<Share>) -> Result<Batch> {
+    let Some(Share { number, count, column }) = share else { return Ok(batch) };
+    let values = batch.frame.columns()[column].to_physical_repr().cast(&DataType::String)?;
+    // Zero and minus zero are one key.
+    let hash = |value: Option<&str>| xxh3_64(value.unwrap_or_default().trim_start_matches('-').as_bytes());
+    let wanted: BooleanChunked =
+        values.str()?.iter().map(|value| hash(value) % u64::from(count) == u64::from(number)).collect();
+    Ok(Batch { frame: batch.frame.filter(&wanted)?, ..batch })
+}
+
 impl<'a> Request<'a> {
     fn new(source: &'a Source, scope: Scope<'a>) -> Self {
         let pinned = &source.schema;
         let scope = match scope {
-            Scope::Chunks(chunks) if !pinned.has_time || chunks == [Interval::ETERNITY] => Scope::All,
+            Scope::Chunks([Interval::ETERNITY]) => Scope::All,
             scope => scope,
         };
         let changed_at = source.sql().and_then(|sql| sql.changed_at.as_deref());
@@ -142,14 +163,14 @@ impl<'a> Request<'a> {
         let op = source.op.as_ref().map(|name| Column::new(name, Type::Op));
         let columns = filter.into_iter().chain(pinned.columns.iter().cloned()).chain(op).collect();
         let schema = Schema::new(columns, pinned.zone, pinned.has_time);
-        Self { schema, pinned, changed_at, scope, hooks: Hooks::new(source, scope.span()) }
+        Self { schema, pinned, changed_at, scope, hooks: Hooks::new(source, scope.span()), share: None }
     }
 
     pub fn window(&self) -> Window {
         match self.scope {
-            Scope::Chunks(_) => Window::Filter(self.scope.span()),
+            Scope::Chunks(_) if self.schema.has_time => Window::Filter(self.scope.span()),
             Scope::Since(since) => Window::Since(since),
-            Scope::All | Scope::Keys { .. } | Scope::Files(_) => Window::All,
+            _ => Window::All,
         }
     }
 

@@ -115,7 +115,8 @@ pub fn queries(query: &str, request: &Request, literal: impl Fn(i64) -> String) 
     match request.scope {
         // Each chunk gets its own bounds, so its rows do not depend on which others were loaded with it.
         Scope::Chunks(chunks) if template.has_bounds() => {
-            chunks.iter().map(|&chunk| (template.render(chunk, &literal), Window::Promised(chunk))).collect()
+            let window = |chunk| if request.schema.has_time { Window::Promised(chunk) } else { Window::All };
+            chunks.iter().map(|&chunk| (template.render(chunk, &literal), window(chunk))).collect()
         }
         _ => vec![(template.render(Interval::ALL, literal), request.window())],
     }

@@ -64,6 +64,7 @@ pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
         statements: sources.into_iter().map(statement).collect(),
         connections: vec![Box::new(sqlite)],
         settled_until,
+        is_shared_out: false,
     })
 }
 

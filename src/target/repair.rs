@@ -49,8 +49,9 @@ impl Target {
     }
 
     /// Serves another loader's segments again in place of ours. Druid cannot do that in one step.
-    pub async fn bring_back(&self, chunk: Interval, theirs: &[SegmentName]) -> Result<()> {
-        let now = self.druid.timeline(chunk).await?;
+    /// It marks only what the survey saw, so that a run which has stalled leaves later loads alone.
+    pub async fn bring_back(&self, before: &Survey, chunk: Interval, theirs: &[SegmentName]) -> Result<()> {
+        let now = &before.timeline;
         let newer: Vec<Segment> =
             now.overlapping(chunk).filter(|segment| !theirs.contains(&segment.name())).cloned().collect();
         let (ours, larger): (Vec<Segment>, Vec<Segment>) =
@@ -80,25 +81,25 @@ impl Target {
         Err(Error::unavailable(format!("the Broker does not yet answer from the old segments of {chunk}: run again")))
     }
 
-    /// Marks unused every segment with rows that lies within these cleared chunks.
-    pub async fn retire_hidden(&self, chunks: &[Interval]) -> Result<()> {
-        let mut survey = self.survey(chunks).await?;
-        survey.timeline.segments.retain(|segment| !segment.is_tombstone());
-        self.retire(&survey, chunks.iter().copied()).await
+    /// Marks unused the segments with rows that the survey saw within these cleared chunks.
+    pub async fn retire_hidden(&self, mut before: Survey, chunks: &[Interval]) -> Result<()> {
+        before.timeline.segments.retain(|segment| !segment.is_tombstone());
+        self.retire(&before, chunks.iter().copied()).await
     }
 
-    /// Refuses if a segment that reaches outside the chunks holds any of their time.
-    pub async fn doomed(&self, chunks: &[Interval]) -> Result<Doomed> {
+    /// Refuses if a segment that reaches outside the chunks holds any of their time, be it used or `retired`.
+    pub async fn doomed(&self, chunks: &[Interval], retired: Vec<SegmentName>) -> Result<Doomed> {
         let Some(span) = Interval::span(chunks.iter().copied()) else { return Ok(Doomed::default()) };
-        let timeline = self.druid.timeline(span).await?;
-        let segments: Vec<&Segment> = timeline.overlapping(span).filter(|segment| !segment.is_tombstone()).collect();
-        match segments.iter().find(|segment| !span.covers(segment.interval)) {
+        let (timeline, unused) = tokio::join!(self.druid.timeline(span), self.druid.unused_around(span));
+        let segments: Vec<Segment> = timeline?.segments.into_iter().filter(|segment| !segment.is_tombstone()).collect();
+        let mut holders = segments.iter().map(Segment::name).chain(unused.unwrap_or(retired));
+        match holders.find(|segment| segment.interval.overlaps(span) && !span.covers(segment.interval)) {
             Some(larger) => Err(Error::data(format!(
                 "the rows cannot be killed, because the larger segment {} holds them too",
                 larger.id
             ))
             .note(format!(
-                "Reload or delete all of {} first, or leave out --kill to hide them.",
+                "Kill all of {} and load the rest again, or leave out --kill to hide them.",
                 larger.interval.brief()
             ))),
             None => Ok(Doomed {

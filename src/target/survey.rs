@@ -11,7 +11,7 @@ use crate::figures::Figures;
 use crate::interval::Interval;
 use crate::version::{SegmentName, Staged, Version};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Survey {
     pub(super) timeline: Timeline,
     served: HashSet<String>,

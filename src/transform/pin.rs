@@ -246,7 +246,11 @@ impl<'a> Pinner<'a> {
         let untimed = || {
             Some((
                 self.first_untimed(&frame)?,
-                complaint(&self.schema.columns[skipped], &Scalar::Null, "every row but a delete needs one"),
+                complaint(
+                    &self.schema.columns[skipped],
+                    &Scalar::Null,
+                    "every row needs one, unless it is an upsert's delete",
+                ),
             ))
         };
         match self.fault.clone().or_else(untimed) {

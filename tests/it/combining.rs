@@ -1,7 +1,9 @@
 //! Several inputs, transforms and hooks.
 
+use polars_core::prelude::DataType;
 use segmill::query::Query;
-use segmill::schema::{Column, Type};
+use segmill::schema::{Column, Schema, Type};
+use segmill::transform::{Pinner, Scalar, Window};
 
 use crate::support::{HOUR, Scene, druid, lines, sample_data};
 
@@ -142,4 +144,70 @@ fn after_always_runs_on_the_connection_of_before_and_only_hooks_may_write() {
         scene.ingest(HOUR, &[]).fails(code, &[why]);
     }
     assert_eq!(lines(scene.pg("SELECT count(*) FROM log")), ["4"]);
+}
+
+#[test]
+fn expressions_give_what_sql_gives_or_are_refused() {
+    let pinned =
+        [("t", "timestamp"), ("d", "date"), ("p", "decimal(12,3)"), ("q", "long"), ("x", "double"), ("s", "string")];
+    let schema = Schema::timeless(
+        pinned.map(|(name, pinned)| Column::new(name, pinned.parse().unwrap())).to_vec(),
+        chrono_tz::Europe::Berlin,
+    );
+    let answer = |sql: &str| {
+        let mut pinner = Pinner::new(&schema, Window::All);
+        pinner.admit_unseen(1);
+        for (column, text) in ["2026-03-01 23:30Z", "2026-03-02", "0.125", "-7", "2.5", "10"].into_iter().enumerate() {
+            pinner.extend(column, std::iter::once(Scalar::Text(text)));
+        }
+        let query = Query::new(sql, &[("a", &schema.columns)], schema.zone)?;
+        let result = query.run(vec![pinner.take_frame().unwrap()]).map_err(|error| error.message)?;
+        Ok::<_, String>(
+            result.columns()[0].cast(&DataType::String).unwrap().str().unwrap().get(0).unwrap_or("null").to_owned(),
+        )
+    };
+    for (expression, expected) in [
+        ("p * p * 1.5", "0.0234375"),
+        ("ROUND(p, 2)", "0.130"),
+        ("ROUND(-p, 2) + ROUND(q, -1)", "-10.130"),
+        ("CAST(p AS DECIMAL(10,2))", "0.13"),
+        ("CAST(x AS BIGINT)", "3"),
+        ("MOD(q, 2) + q % 2", "-2"),
+        ("p IN (2.5, 0.125)", "true"),
+        ("x NOT IN (2.50)", "false"),
+        ("POWER(q, 30) > 0", "true"),
+        ("p / NULLIF(q + 7, 0)", "null"),
+        ("t::date", "2026-03-02"),
+        ("t >= DATE '2026-03-02'", "true"),
+        ("t BETWEEN '2026-03-02' AND TIMESTAMP '2026-03-02 00:45:00'", "true"),
+        ("CAST(t AS DATE) = d", "true"),
+    ] {
+        assert_eq!(answer(&format!("SELECT {expression} AS v FROM a")).as_deref(), Ok(expected), "{expression}");
+    }
+    for (sql, why) in [
+        ("s + 1 AS v FROM a", "needs numbers"),
+        ("q % 0 AS v FROM a", "NULLIF"),
+        ("1 / (x - x) AS v FROM a", "NULLIF"),
+        ("DIV(q, 2) AS v FROM a", "towards zero"),
+        ("(p / 3) * (p / 7) AS v FROM a", "36 decimal places"),
+        ("CAST(t AS TIMESTAMP) AS v FROM a", "Europe/Berlin"),
+        ("t >= d AS v FROM a", "Europe/Berlin"),
+        ("avg(q) OVER (ORDER BY t) AS v FROM a", "ordered window"),
+        ("a.q FROM a LEFT JOIN a b ON a.q = b.q AND b.p > 1", "outer join"),
+    ] {
+        assert!(
+            answer(&format!("SELECT {sql}")).is_err_and(|error| error.contains(why)),
+            "{sql}: {:?}",
+            answer(&format!("SELECT {sql}"))
+        );
+    }
+}
+
+#[test]
+fn an_input_with_no_time_gets_the_chunks_bounds() {
+    let scene = Scene::new(
+        "datasource = 'x'\ntime = 'at'\ntransform = 'SELECT at FROM source'\ncolumns = { at = 'timestamp' }
+         [source]\ndatabase = 'lite'\nwhole = true\nquery = 'SELECT {{start}} AS at'\ncolumns = { at = 'timestamp' }",
+    );
+    assert!(scene.ingest("2026-03-01T10/PT2H", &["--dry-run"]).json["sql"].to_string().contains("2026-03-01T10:00"));
 }

@@ -154,7 +154,7 @@ fn bad_input_names_the_file_the_line_and_the_column() {
             "op,at,sku,price\nI,2026-03-01,a,1\nX,2026-03-01,a,1".into(),
             &["line 3 of", "column `op`", "I, U or D"],
         ),
-        ("op = 'op'", "op,at,sku,price\nD,,a,\nU,,a,1".into(), &["line 3 of", "column `at`", "but a delete"]),
+        ("op = 'op'", "op,at,sku,price\nD,,a,\nU,,a,1".into(), &["line 3 of", "column `at`", "needs one"]),
         ("layout = 'dms'", "U,2026-03-01,tea,1\nU,2026-03-01,tea".into(), &["line 2 of", "the first row has 4"]),
         ("layout = 'dms'", "U,2026-03-01,4.5".into(), &["line 1 of", "3 fields and no header"]),
     ] {

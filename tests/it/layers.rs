@@ -4,7 +4,7 @@ use crate::support::files_under;
 
 /// From the top down. Steps, the third, may not use one another either.
 const LAYERS: [&[&str]; 5] = [
-    &["cli"],
+    &["cli", "service"],
     &["run"],
     &["ledger", "merge", "shape", "source", "stage", "target"],
     &["druid", "format", "segment", "spill", "store", "transform"],

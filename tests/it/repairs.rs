@@ -3,7 +3,9 @@
 use serde_json::json;
 
 use crate::support::proxy::{Proxy, stall};
-use crate::support::{ENGINES, FIRST_PRICES, HOUR, PRICES_JOB, Ran, Scene, druid, s3, s3_keys, url, wait_until};
+use crate::support::{
+    ENGINES, FIRST_PRICES, HOUR, PRICES_JOB, Ran, Scene, druid, s3, s3_keys, signal, url, wait_until,
+};
 
 const IN_THE_HOUR: [&str; 2] = ["--interval", HOUR];
 const MUCH_LATER: [&str; 2] = ["--now", "2100-01-01"];
@@ -151,6 +153,8 @@ fn a_delete_can_be_undone_and_a_kill_cannot() {
     assert_eq!(scene.served_prices(), "b=2");
     scene.run("rollback", &IN_THE_HOUR).ends(&["returned"]);
     wait_until("the day is whole again", || scene.served_prices() == "a=1 b=2");
+    scene.run("delete", &["--interval", "2026-03-01"]).each("outcome");
+    scene.run("delete", &["--interval", HOUR, "--kill", "--yes"]).fails(3, &["larger segment"]);
 }
 
 #[test]
@@ -183,4 +187,57 @@ fn gc_takes_what_is_old_or_orphaned_and_nothing_in_use() {
     // The superseded segment is Druid's to kill.
     assert_eq!((counts(), scene.served_prices()), ([1, 2], current));
     scene.run("rollback", &["--interval", HOUR, "--to", "2"]).ends(&["loaded"]);
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_repair_that_is_cut_short_goes_back_once_and_keeps_its_hold() {
+    let mut scene = Scene::prices("direct");
+    scene.job = format!("mode = 'snapshot'\n{}", scene.job);
+    let versions = [1, 2, 3].map(|price| reprice(&scene, price));
+    let mut crash = |command: &str, moment| {
+        let (decide, has_stalled, _go_on) = stall(moment);
+        let proxy = Proxy::before_druid(&mut scene, decide);
+        let mut run = scene.start(command, &IN_THE_HOUR);
+        has_stalled.recv().unwrap();
+        run.kill().unwrap();
+        Ran::of(run);
+        proxy.remove_from(&mut scene);
+        if command == "rollback" {
+            scene.run("rollback", &IN_THE_HOUR).ends(&["loaded"])
+        } else {
+            scene.run("ingest", &[]).ends(&[])
+        };
+        assert_eq!(scene.served_prices(), versions[1]);
+    };
+    crash("rollback", "loadstatus");
+    crash("delete", "lockTryAcquire");
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_repair_that_stalls_leaves_a_later_load_alone() {
+    for (command, record) in [("delete", "\"commit\""), ("rollback", "\"task\"")] {
+        let mut scene = Scene::prices("direct").on_s3(&url(18333));
+        scene.store += "\nlease = '2s'";
+        druid::load_foreign(&scene.name, "hour", "2026-03-01T10:00Z,foreign,1");
+        reprice(&scene, 1);
+        // The record is written, and the run is frozen before it hears so.
+        let (decide, has_stalled, go_on) = stall(record);
+        let proxy = Proxy::before(18333, decide);
+        scene.store = scene.store.replace(&url(18333), &proxy.url);
+        let frozen = scene.start(command, &IN_THE_HOUR);
+        has_stalled.recv().unwrap();
+        signal(frozen.id(), "STOP");
+        drop(go_on);
+        scene.store = scene.store.replace(&proxy.url, &url(18333));
+        scene.sqlite("UPDATE prices SET price = 4.5 WHERE sku = 'tea'");
+        wait_until("the lease has run out", || scene.ingest(HOUR, &[]).code == Some(0));
+        signal(frozen.id(), "CONT");
+        assert_ne!(Ran::of(frozen).code, Some(0));
+        assert_eq!(
+            (scene.run("verify", &[]).each("rows"), scene.served_prices().as_str()),
+            (vec!["4".to_owned()], FIRST_PRICES)
+        );
+    }
 }

@@ -50,7 +50,12 @@ fn connect(database: &Postgres, source: &Sql, request: &Request) -> Result<Opene
         sessions.extend((1..wanted).map_while(|_| Session::join(database, request.schema.zone, &snapshot).ok()));
     }
     let reader = |session| Box::new(Reader { session, wires: plan.wires.clone() }) as Box<dyn Connection>;
-    Ok(Opened { settled_until, connections: sessions.into_iter().map(reader).collect(), statements: plan.statements })
+    Ok(Opened {
+        settled_until,
+        connections: sessions.into_iter().map(reader).collect(),
+        statements: plan.statements,
+        is_shared_out: plan.is_shared_out,
+    })
 }
 
 impl Connection for Reader {

@@ -8,7 +8,7 @@ use super::session::failure;
 use super::wire::Wire;
 use crate::error::{Error, Result};
 use crate::interval::{Interval, iso};
-use crate::job::{Relation, Sql};
+use crate::job::{Relation, Share, Sql};
 use crate::schema::{Schema, TimeFormat, Type};
 use crate::source::sql;
 use crate::source::{Request, Scope, Statement};
@@ -20,6 +20,7 @@ const LEAST_PAGES_TO_SPLIT: i64 = 1024;
 pub struct Plan {
     pub statements: Vec<Statement>,
     pub wires: Vec<Wire>,
+    pub is_shared_out: bool,
 }
 
 pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers: usize) -> Result<Plan> {
@@ -70,7 +71,7 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
     };
     let is_narrowed = !conditions(1).is_empty();
     let is_large = table.pages >= LEAST_PAGES_TO_SPLIT;
-    let (shared, shares) = match &source.split_by {
+    let (mut shared, shares) = match &source.split_by {
         _ if readers == 1 => (conditions(1), Vec::new()),
         Some(name) => (conditions(1), hash_shares(&sql::quote(names[sql::find_column(name, &names)?]), readers)),
         // With an index, the rows of one interval tend to lie in a few pages, which one reader would get alone.
@@ -79,6 +80,11 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
         None => (conditions(1), Vec::new()),
     };
 
+    let own_share =
+        request.share.filter(|share| is_verbatim(request.schema.columns[share.column].pinned, wires[share.column]));
+    shared.extend(own_share.map(|Share { number, count, column }| {
+        format!("(hash_array_extended(ARRAY[{}], 1) & 2147483647) % {count} = {number}", selected[column])
+    }));
     let shares: Vec<Option<&String>> = if shares.is_empty() { vec![None] } else { shares.iter().map(Some).collect() };
     let select = |from: &str, conditions: &[String]| {
         let filter = if conditions.is_empty() { String::new() } else { format!(" WHERE {}", conditions.join(" AND ")) };
@@ -91,7 +97,7 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
     let statements = sources.iter().flat_map(|source| shares.iter().map(|&share| statement(source, share))).collect();
     // This locks every partition that the read needs.
     client.batch_execute(&format!("EXPLAIN {}", select(from, &conditions(1)))).await.map_err(failure)?;
-    Ok(Plan { statements, wires })
+    Ok(Plan { statements, wires, is_shared_out: own_share.is_some() })
 }
 
 /// What `{{start}}` and `{{end}}` become.
@@ -148,12 +154,18 @@ fn hash_shares(column: &str, readers: usize) -> Vec<String> {
     (0..readers).map(|reader| format!("(hash_array(ARRAY[{column}]) & 2147483647) % {readers} = {reader}")).collect()
 }
 
+/// Whether values are equal in the database just when they are once pinned.
+fn is_verbatim(pinned: Type, wire: Wire) -> bool {
+    matches!((pinned, wire), (Type::Long, Wire::Int2 | Wire::Int4 | Wire::Int8) | (Type::String, Wire::Text))
+}
+
 /// A condition that keeps every row with one of these values, where pinning cannot have changed how they are written.
 fn key_filter(column: &str, pinned: Type, wire: Wire, values: &[Cell]) -> Option<String> {
-    let literal = |value: &Cell| match (pinned, wire, value) {
-        (_, _, Cell::Null) => Some("NULL".to_owned()),
-        (Type::Long, Wire::Int2 | Wire::Int4 | Wire::Int8, Cell::Long(value)) => Some(value.to_string()),
-        (Type::String, Wire::Text, Cell::String(text)) if !text.contains('\0') => {
+    let literal = |value: &Cell| match value {
+        Cell::Null => Some("NULL".to_owned()),
+        _ if !is_verbatim(pinned, wire) => None,
+        Cell::Long(value) => Some(value.to_string()),
+        Cell::String(text) if !text.contains('\0') => {
             Some(format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''")))
         }
         _ => None,
