@@ -12,7 +12,7 @@ from urllib.parse import urlparse
 
 import peer
 import services
-from runs import Run, ingest, print_table
+from runs import Run, duckdb_seconds, ingest, print_table
 from workloads import WORKLOADS
 
 QUOTES = WORKLOADS["quotes"]
@@ -47,7 +47,6 @@ def latest_per_key(rows: int, repeats: int) -> None:
         source = f"{folder}/source.parquet"
         db.sql(f"COPY (SELECT * REPLACE (quote_id * 7919 % {rows // 2} AS quote_id) FROM pg.quotes) TO '{source}'")
         latest = "QUALIFY row_number() OVER (PARTITION BY quote_id ORDER BY updated_at DESC) = 1"
-        db.sql("SET preserve_insertion_order = false")
         datasource = f"latest_{time.time_ns()}"
         job = KEYED + QUOTES.job(datasource).replace(TABLE, f'files = "{source}"')
         deep = f'{{ url = "s3://deep/segments", endpoint = "{services.S3}" }}'
@@ -55,9 +54,7 @@ def latest_per_key(rows: int, repeats: int) -> None:
         ingest(job, ["--interval", services.HOUR], [("loaded", rows // 2)], config)
         theirs, ours = [], []
         for _ in range(repeats + 1):
-            started = time.monotonic()
-            db.sql(f"COPY (FROM '{source}' {latest}) TO '{folder}/latest.parquet'")
-            theirs.append(time.monotonic() - started)
+            theirs.append(duckdb_seconds(f"COPY (FROM '{source}' {latest}) TO '{folder}/latest.parquet'"))
             # A run that finds the chunk unchanged has done all the work of staging, and asks no more of Druid.
             flags = ["--interval", services.HOUR, "--engine", "indexer"]
             ours.append(ingest(job, flags, [("unchanged", rows // 2)], config))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import keys
 import peer
+import schedules
 import services
 import shapes
 from runs import Run, ingest, print_table
@@ -16,7 +17,7 @@ from workloads import WORKLOADS, Workload
 
 PEERS = ["plain", "tuned"]
 ENGINES = ["indexer", "direct"]
-FEATURES = {"keys": keys.run_all, "shapes": shapes.run_all}
+FEATURES = {"keys": keys.run_all, "shapes": shapes.run_all, "schedules": schedules.run_all}
 WARM_UP_SHARE = 0.05
 QUERY_ROUNDS = 60
 

@@ -24,7 +24,13 @@ class Run:
         return [f"{self.cpu:.1f} s", f"{self.peak_bytes / 2**20:.0f} MiB"] if self.cpu and self.peak_bytes else ["", ""]
 
 
-def ingest(job: str, flags: list[str], expected: list[tuple[str, int]] | None, config: str = services.CONFIG) -> Run:
+def ingest(
+    job: str,
+    flags: list[str],
+    expected: list[tuple[str, int]] | None,
+    config: str = services.CONFIG,
+    verb: str = "ingest",
+) -> Run:
     """`expected` has each chunk's outcome and rows."""
     # Otherwise this run pays for writing out the files of the one before.
     os.sync()
@@ -33,7 +39,7 @@ def ingest(job: str, flags: list[str], expected: list[tuple[str, int]] | None, c
         (folder / "segmill.toml").write_text(config)
         (folder / "job.toml").write_text(job)
         # A child's peak memory starts at its parent's, so a fresh, small interpreter stands in between.
-        command = [sys.executable, str(Path(__file__).with_name("measure.py")), "segmill", "ingest", "job.toml"]
+        command = [sys.executable, str(Path(__file__).with_name("measure.py")), "segmill", verb, "job.toml"]
         keys = {"AWS_ACCESS_KEY_ID": "devkey", "AWS_SECRET_ACCESS_KEY": "devsecret"}
         run = subprocess.run(
             [*command, "--json", *flags], cwd=folder, env=os.environ | keys, capture_output=True, text=True, check=False
@@ -43,7 +49,13 @@ def ingest(job: str, flags: list[str], expected: list[tuple[str, int]] | None, c
     report, usage = map(json.loads, run.stdout.splitlines())
     if expected and [(chunk["outcome"], chunk["rows"]) for chunk in report["chunks"]] != expected:
         sys.exit(f"segmill was to give {expected}: {report}")
-    return Run(report["seconds"]["checking"] + report["seconds"]["staging"], **usage, report=report)
+    steps = report.get("seconds", {})
+    return Run(steps.get("checking", 0) + steps.get("staging", 0), **usage, report=report)
+
+
+def duckdb_seconds(query: str) -> float:
+    os.sync()
+    return float(subprocess.check_output([sys.executable, str(Path(__file__).with_name("duck.py")), query]))
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -34,7 +34,7 @@ def psql(script: str, rows: int) -> None:
 def post(path: str, body: object) -> Any:
     reply = requests.post(f"{DRUID}/druid/{path}", json=body, timeout=600)
     reply.raise_for_status()
-    return reply.json()
+    return reply.json() if reply.content else None
 
 
 def sql(query: str) -> Any:

@@ -6,7 +6,7 @@ import time
 
 import peer
 import services
-from runs import Run, ingest, print_table
+from runs import Run, duckdb_seconds, ingest, print_table
 from workloads import ROOT, WORKLOADS
 
 HOUR = ["--interval", services.HOUR]
@@ -38,17 +38,13 @@ def groups(repeats: int) -> None:
         metrics = "".join(f'{metric} = "{sql}"\n' for metric, sql in METRICS.items())
         head = 'datasource = "groups"\ntime = "quoted_at"\n[source]\ndatabase = "shop"\ntable = "quotes"\n'
         datasource, job = fresh(f"{head}[columns]\n{columns}[group]\nby = {by}\n[group.metrics]\n{metrics}", "groups")
-        ours, theirs = best_stage(job, HOUR, repeats), []
+        ours = best_stage(job, HOUR, repeats)
         start, end = services.HOUR.split("/")
         query = f"""
             SELECT epoch_ms(quoted_at) // 3600000, {", ".join([*by, *METRICS.values()])} FROM pg.quotes
             WHERE quoted_at >= '{start}' AND quoted_at < '{end}' GROUP BY ALL"""
-        with peer.connect() as db, tempfile.TemporaryDirectory() as folder:
-            db.sql("SET preserve_insertion_order = false")
-            for _ in range(repeats + 1):
-                started = time.monotonic()
-                db.sql(f"COPY ({query}) TO '{folder}/groups.parquet'")
-                theirs.append(time.monotonic() - started)
+        with tempfile.TemporaryDirectory() as folder:
+            theirs = [duckdb_seconds(f"COPY ({query}) TO '{folder}/groups.parquet'") for _ in range(repeats + 1)]
         ratio = min(theirs) / ours.staging
         table.append([name, f"{min(theirs):.1f} s", f"{ours.staging:.1f} s", f"{ratio:.1f}×", *ours.usage()])
         services.drop(datasource)

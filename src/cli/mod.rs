@@ -183,7 +183,9 @@ pub fn main() -> ExitCode {
             Command::Status(status) => status.run(&global).await,
         }
     };
-    let result = tokio::runtime::Runtime::new().map_err(Error::unavailable).and_then(|runtime| runtime.block_on(run));
+    // The service's loads run on the runtime's threads, and need as much stack as they have on the main one.
+    let runtime = tokio::runtime::Builder::new_multi_thread().thread_stack_size(16 << 20).enable_all().build();
+    let result = runtime.map_err(Error::unavailable).and_then(|runtime| runtime.block_on(run));
     let Output { text, mut json, error } =
         result.unwrap_or_else(|error| Output { text: String::new(), json: json!({"chunks": []}), error: Some(error) });
     if let Some(error) = &error {

@@ -102,6 +102,12 @@ impl Operation {
                 self.on(a, b)
             };
         };
+        if let Some(product) = (self == Self::Multiply && a_scale + b_scale < QUOTIENT_SCALE)
+            .then(|| small_product(a, b, a_scale + b_scale))
+            .flatten()
+        {
+            return Ok(product);
+        }
         let scale = match self {
             Self::Multiply => a_scale + b_scale,
             Self::Divide => QUOTIENT_SCALE.max(a_scale).max(b_scale),
@@ -133,6 +139,14 @@ impl Operation {
             (_, None) => polars_bail!(InvalidOperation: "`%` needs longs or decimals"),
         }
     }
+}
+
+/// A price times a quantity, which cannot overflow and needs no rescaling. None for any other product.
+fn small_product(a: &Column, b: &Column, scale: usize) -> Option<Column> {
+    let is_small = |column: &Column| matches!(column.dtype(), DataType::Decimal(..=18, _) | DataType::Int64);
+    let units = |column: &Column| column.to_physical_repr().cast(&DataType::Int128).ok();
+    let product = (is_small(a) && is_small(b) && scale > 0).then(|| (units(a)? * units(b)?).ok())??;
+    Some(product.i128().ok()?.clone().into_decimal_unchecked(PRECISION, scale).into_column())
 }
 
 /// The type stays as it is. What is no number is left for a cast to deal with.

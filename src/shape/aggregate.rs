@@ -136,14 +136,19 @@ impl Aggregate {
             (&Kept::Units(units), Some(Type::Boolean)) => Scalar::Bool(units != 0),
             (&Kept::Units(units), pinned) => {
                 let scale = if let Some(Type::Decimal { scale, .. }) = pinned { scale } else { 0 };
-                if is_average { quotient(units, scale, self.count) } else { Scalar::Decimal { units, scale } }
+                if is_average { quotient(units, scale, self.count, metric) } else { Scalar::Decimal { units, scale } }
             }
         }
     }
 }
 
 /// With more places than any pinned type has, cut off and not rounded, so that pinning rounds it only once.
-fn quotient(units: i128, scale: u32, count: u64) -> Scalar<'static> {
+fn quotient(units: i128, scale: u32, count: u64, metric: &Metric) -> Scalar<'static> {
+    // The usual average has its argument's scale, and needs no digits to be written out.
+    if metric.column.round && matches!(metric.column.pinned, Type::Decimal { scale: own, .. } if own == scale) {
+        let (whole, rest) = (units / i128::from(count), units % i128::from(count));
+        return Scalar::Decimal { units: whole + rest * 2 / i128::from(count), scale };
+    }
     let (count, mut rest) = (u128::from(count), units.unsigned_abs() % u128::from(count));
     let whole = decimal_text((units.unsigned_abs() / count) as i128, scale);
     let mut digits = format!("{}{whole}{}", if units < 0 { "-" } else { "" }, if scale == 0 { "." } else { "" });

@@ -21,7 +21,7 @@ use crate::transform::{Cell, Flow, Pinner, Sink, Stored, StoredColumn, Window};
 
 const DAY_MILLIS: i64 = 86_400_000;
 /// Enough rows to repay planning the query.
-const BATCH_ROWS: usize = 64 << 10;
+const BATCH_ROWS: usize = 32 << 10;
 const RUN_BYTES: usize = 4 << 20;
 /// A key starts with a hash of the rest, which sorts quickly and shares groups out among threads, and with the time.
 const HASH_BYTES: usize = 8;

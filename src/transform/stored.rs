@@ -10,7 +10,7 @@ use polars_arrow::datatypes::ArrowDataType;
 use polars_arrow::types::NativeType;
 use polars_core::prelude::{
     BooleanChunked, ChunkFilter, ChunkTake, ChunkedArray, Column, DataFrame, Float64Chunked, IdxCa, Int64Chunked,
-    PolarsDataType, StringChunked,
+    Int128Chunked, IntoColumn, PolarsDataType, StringChunked,
 };
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -80,16 +80,34 @@ impl Stored {
 
     /// Some of the schema's columns of all these rows, as the frame that they were made from.
     pub fn frame(batches: &[Self], schema: &Schema, columns: &[usize]) -> Result<DataFrame> {
-        let plain =
-            Schema::timeless(columns.iter().map(|&column| schema.columns[column].plain()).collect(), schema.zone);
-        let mut pinner = Pinner::new(&plain, Window::All);
-        for stored in batches {
-            pinner.admit_unseen(stored.rows());
-            for (position, &column) in columns.iter().enumerate() {
-                pinner.extend(position, (0..stored.rows()).map(stored.scalars(schema, column)));
-            }
-        }
-        pinner.take_frame()
+        let column = |&position: &usize| {
+            let (column, field) = (&schema.columns[position], schema.fields_of(position).start);
+            let longs = || {
+                let arrays = batches.iter().filter_map(|stored| {
+                    if let StoredColumn::Long(array) = &stored.columns[field] { Some(array) } else { None }
+                });
+                Int64Chunked::from_chunk_iter(column.name.as_str().into(), arrays.cloned()).rechunk().into_owned()
+            };
+            Ok(match column.pinned {
+                // These two are most of what metrics use, and need no pinning.
+                Type::Long => longs().into_column(),
+                Type::Decimal { precision, scale, form: DecimalForm::Long } => {
+                    let units =
+                        Int128Chunked::with_chunk(column.name.as_str().into(), map(&array(&longs()), i128::from));
+                    units.into_decimal_unchecked(precision as usize, scale as usize).into_column()
+                }
+                _ => {
+                    let plain = Schema::timeless(vec![column.plain()], schema.zone);
+                    let mut pinner = Pinner::new(&plain, Window::All);
+                    for stored in batches {
+                        pinner.admit_unseen(stored.rows());
+                        pinner.extend(0, (0..stored.rows()).map(stored.scalars(schema, position)));
+                    }
+                    pinner.take_frame()?.columns()[0].clone()
+                }
+            })
+        };
+        Ok(DataFrame::new(batches.iter().map(Self::rows).sum(), columns.iter().map(column).collect::<Result<_>>()?)?)
     }
 
     pub fn bytes(&self) -> usize {

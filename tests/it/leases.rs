@@ -75,7 +75,7 @@ fn a_run_frozen_past_its_lease_does_no_harm_when_it_wakes() {
         let (decide, has_stalled, go_on) = stall(moment);
         let proxy = Proxy::before_druid(&mut scene, decide);
         let frozen = scene.start("ingest", &["--interval", HOUR]);
-        has_stalled.recv().unwrap();
+        has_stalled.wait();
         scene.druid = scene.druid.replace(&proxy.url, &url(18888));
         assert_eq!(scene.states(), if moment == "segments?full" { &[][..] } else { &["running"] });
         scene.ingest(HOUR, &[]).fails(5, &["another run", "holds 2026-03-01T10"]);
@@ -119,7 +119,7 @@ fn a_signal_says_how_far_the_run_got_and_the_next_finishes_its_publish() {
             let (decide, has_stalled, go_on) = stall(moment);
             let proxy = Proxy::before_druid(&mut scene, decide);
             let run = scene.start("ingest", &["--interval", HOUR]);
-            has_stalled.recv().unwrap();
+            has_stalled.wait();
             signal(run.id(), name);
             Ran::of(run).fails(4, &["stopped by a signal", state]);
             assert_eq!(

@@ -175,7 +175,7 @@ fn gc_takes_what_is_old_or_orphaned_and_nothing_in_use() {
     let (decide, has_stalled, _go_on) = stall("segments?full");
     let proxy = Proxy::before_druid(&mut scene, decide);
     let mut run = scene.start("ingest", &["--interval", "2026-03-01T11"]);
-    has_stalled.recv().unwrap();
+    has_stalled.wait();
     scene.druid = scene.druid.replace(&proxy.url, &url(18888));
     wait_until("its files are written", || counts() == [3, 3]);
     assert_eq!(scene.run("gc", &MUCH_LATER).json["versions"], 1);
@@ -199,7 +199,7 @@ fn a_repair_that_is_cut_short_goes_back_once_and_keeps_its_hold() {
         let (decide, has_stalled, _go_on) = stall(moment);
         let proxy = Proxy::before_druid(&mut scene, decide);
         let mut run = scene.start(command, &IN_THE_HOUR);
-        has_stalled.recv().unwrap();
+        has_stalled.wait();
         run.kill().unwrap();
         Ran::of(run);
         proxy.remove_from(&mut scene);
@@ -227,7 +227,7 @@ fn a_repair_that_stalls_leaves_a_later_load_alone() {
         let proxy = Proxy::before(18333, decide);
         scene.store = scene.store.replace(&url(18333), &proxy.url);
         let frozen = scene.start(command, &IN_THE_HOUR);
-        has_stalled.recv().unwrap();
+        has_stalled.wait();
         signal(frozen.id(), "STOP");
         drop(go_on);
         scene.store = scene.store.replace(&proxy.url, &url(18333));

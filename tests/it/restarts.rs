@@ -12,7 +12,7 @@ fn restart_during(service: &str, moments: [&'static str; 2]) {
         let (decide, has_stalled, go_on) = stall(moments[which]);
         let proxy = Proxy::before_druid(&mut scene, decide);
         let run = scene.start("ingest", &["--interval", HOUR]);
-        has_stalled.recv().unwrap();
+        has_stalled.wait();
         (scene, proxy, run, go_on)
     });
     let loads = std::thread::scope(|scope| {

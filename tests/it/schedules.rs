@@ -132,7 +132,7 @@ fn a_backfill_yields_to_the_current_hour() {
     let (decide, has_stalled, go_on) = stall("segments?full");
     let proxy = Proxy::before_druid(&mut scene, decide);
     let current = scene.start("ingest", &["--interval", HOUR]);
-    has_stalled.recv().unwrap();
+    has_stalled.wait();
     scene.druid = scene.druid.replace(&proxy.url, &url(18888));
     let backfill = scene.start("backfill", &["--now", "2026-03-01T11:30"]);
     std::thread::sleep(std::time::Duration::from_secs(3));

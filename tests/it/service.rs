@@ -169,7 +169,7 @@ fn a_whole_job_runs_every_so_often_and_sigterm_lets_its_load_finish() {
     let (decide, has_stalled, go_on) = stall("lockTryAcquire");
     let _proxy = Proxy::before_druid(&mut scene, decide);
     let mut served = Served::start(&scene, &["--now", "2026-03-02T00:10"]);
-    has_stalled.recv().unwrap();
+    has_stalled.wait();
     signal(served.process.id(), "TERM");
     wait_until("it is not ready", || served.get("/readyz", ANYONE).0 == 503);
     drop(go_on);

@@ -1,5 +1,6 @@
 //! PostgreSQL: binary COPY, on parallel read-only connections that share one snapshot.
 
+mod bundle;
 mod plan;
 mod session;
 mod tls;
@@ -64,10 +65,12 @@ impl Connection for Reader {
         let mut messages = std::pin::pin!(session.run(session.client.copy_out(sql)).map_err(failure)?);
         let mut rows = Rows::new(wires);
         // The sink may block, so it is called outside the session's runtime.
-        while !rows.saw_trailer() {
+        let mut has_ended = false;
+        while !has_ended {
             session.run(async {
                 while !rows.is_full() {
                     let Some(message) = messages.try_next().await.map_err(failure)? else {
+                        has_ended = true;
                         let cut = || Error::unavailable("PostgreSQL ended the COPY before its last row");
                         return if rows.saw_trailer() { session.check_tables().await } else { Err(cut()) };
                     };

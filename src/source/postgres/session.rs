@@ -6,9 +6,11 @@ use backon::{ExponentialBuilder, Retryable};
 use chrono_tz::Tz;
 use secrecy::ExposeSecret;
 use tokio::runtime::Runtime;
+use tokio_postgres::config::{Host, SslMode, SslNegotiation};
 use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::{Client, Config};
 
+use super::bundle::Bundler;
 use super::literal;
 use super::tls::TlsOptions;
 use crate::error::{Error, Result, with_causes};
@@ -41,7 +43,16 @@ impl Session {
         if let (None, Ok(password)) = (config.get_password(), std::env::var("PGPASSWORD")) {
             config.password(password);
         }
-        let connector = tls.connector()?;
+        let is_tcp =
+            !config.get_hosts().is_empty() && config.get_hosts().iter().all(|host| matches!(host, Host::Tcp(_)));
+        if is_tcp && config.get_ssl_negotiation() == SslNegotiation::Postgres {
+            config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct);
+        } else if is_tcp {
+            return Err(Error::usage("sslnegotiation=direct is not supported: leave it out"));
+        } else if tls.mode() == SslMode::Prefer {
+            config.ssl_mode(SslMode::Disable);
+        }
+        let connector = Bundler { mode: tls.mode(), tls: tls.connector()?, host: String::new() };
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::unavailable)?;
         let backoff =

@@ -2,6 +2,7 @@
 
 use tokio_postgres::types::Type;
 
+use super::bundle::{COPY_DATA, first_message};
 use crate::error::{Error, Result};
 use crate::transform::{Pinner, Scalar};
 
@@ -132,9 +133,21 @@ impl<'a> Rows<'a> {
         Self { wires, bytes: Vec::new(), cursors: Vec::new(), saw_header: false, saw_trailer: false }
     }
 
+    /// Takes one message, or a bundle of them. No row starts as a message does, since none has so many columns.
+    pub fn push(&mut self, mut message: &[u8]) -> Result<()> {
+        if message.first() != Some(&COPY_DATA) {
+            return self.push_row(message);
+        }
+        while let Some((_, row, rest)) = first_message(message) {
+            self.push_row(row)?;
+            message = rest;
+        }
+        Ok(())
+    }
+
     /// The protocol promises one row in each message. The first has the header too, and the trailer comes last.
     #[inline]
-    pub fn push(&mut self, mut message: &[u8]) -> Result<()> {
+    fn push_row(&mut self, mut message: &[u8]) -> Result<()> {
         if !self.saw_header {
             message = after_header(message).ok_or_else(malformed)?;
             self.saw_header = true;
@@ -152,7 +165,7 @@ impl<'a> Rows<'a> {
     }
 
     pub fn is_full(&self) -> bool {
-        self.cursors.len() == Pinner::FRAME_ROWS || self.bytes.len() >= Pinner::FRAME_BYTES
+        self.cursors.len() >= Pinner::FRAME_ROWS || self.bytes.len() >= Pinner::FRAME_BYTES
     }
 
     pub fn saw_trailer(&self) -> bool {

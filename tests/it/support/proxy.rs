@@ -108,14 +108,23 @@ impl Drop for Proxy {
 }
 
 /// Holds back the first request that has this text. The receiver hears of it, and dropping the sender lets it go on.
-pub fn stall(text: &'static str) -> (impl FnMut(&Seen) -> Fault + Send, mpsc::Receiver<()>, mpsc::Sender<()>) {
+pub fn stall(text: &'static str) -> (impl FnMut(&Seen) -> Fault + Send, Stalled, mpsc::Sender<()>) {
     let ((stalled, has_stalled), (go_on, may_go_on)) = (mpsc::channel(), mpsc::channel());
     let wait = move |_: &Seen| {
         stalled.send(()).unwrap();
         may_go_on.recv().ok();
         Fault::None
     };
-    (once(text, wait), has_stalled, go_on)
+    (once(text, wait), Stalled(has_stalled), go_on)
+}
+
+pub struct Stalled(mpsc::Receiver<()>);
+
+impl Stalled {
+    #[track_caller]
+    pub fn wait(&self) {
+        self.0.recv_timeout(std::time::Duration::from_mins(3)).expect("the request came");
+    }
 }
 
 /// Applies a fault to the first request that has this text.
