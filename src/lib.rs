@@ -17,6 +17,7 @@ pub mod merge;
 pub mod shape;
 pub mod source;
 pub mod stage;
+pub mod superset;
 pub mod target;
 
 // Parts
@@ -39,3 +40,4 @@ pub mod schema;
 pub mod stop;
 pub mod threads;
 pub mod version;
+pub mod web;

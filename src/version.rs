@@ -2,10 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
 use crate::figures::{Digest, Figures};
 use crate::interval::Interval;
-use crate::schema::{FILE_FIELD, Field};
+use crate::schema::{Column, Field, Schema};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -77,19 +76,19 @@ impl Staged {
         self.rows_in.unwrap_or(self.rows())
     }
 
-    /// Fails if reading these rows as other fields would lose or reinterpret a column.
-    pub fn check_fits(&self, fields: &[Field]) -> Result<()> {
-        let is_kept = |own: &&Field| {
-            own.name == FILE_FIELD || fields.iter().any(|field| (&field.name, field.kind) == (&own.name, own.kind))
+    /// A field of these rows that holds one of the schema's columns in another form. A merge would lose its values.
+    pub fn outdated_field(&self, schema: &Schema) -> Option<&Field> {
+        let is_outdated = |own: &&Field| {
+            let is_scaled = |column: &&Column| {
+                own.name
+                    .strip_prefix(&column.name)
+                    .and_then(|rest| rest.strip_prefix("_e")?.parse::<u8>().ok())
+                    .is_some()
+            };
+            let is_still_pinned = schema.columns.iter().any(|column| column.name == own.name || is_scaled(&column));
+            is_still_pinned && schema.fields().iter().all(|field| (&field.name, field.kind) != (&own.name, own.kind))
         };
-        match self.fields.iter().find(|own| !is_kept(own)).filter(|_| self.rows() > 0) {
-            None => Ok(()),
-            Some(Field { name, .. }) => Err(Error::usage(format!(
-                "the rows of {} have the field `{name}`, which the job has dropped or retyped, so a merge would lose it",
-                self.chunk
-            ))
-            .note("Pin it as before, with `load = false` to hide it from Druid, or load into a new datasource.")),
-        }
+        self.fields.iter().find(is_outdated).filter(|_| self.rows() > 0)
     }
 
     /// Whether Druid could tell these rows from the other's.

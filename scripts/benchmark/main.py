@@ -1,23 +1,23 @@
 """Loads one hour from PostgreSQL into Druid with each contender in turn, and compares their best times."""
 
 import argparse
-import os
 import statistics
 import sys
 import time
 from dataclasses import dataclass
 
 import keys
+import mariadb
 import peer
 import schedules
 import services
 import shapes
-from runs import Run, ingest, print_table
+from runs import Run, ingest, print_table, settle
 from workloads import WORKLOADS, Workload
 
 PEERS = ["plain", "tuned"]
 ENGINES = ["indexer", "direct"]
-FEATURES = {"keys": keys.run_all, "shapes": shapes.run_all, "schedules": schedules.run_all}
+FEATURES = {"keys": keys.run_all, "shapes": shapes.run_all, "schedules": schedules.run_all, "mariadb": mariadb.run_all}
 WARM_UP_SHARE = 0.05
 QUERY_ROUNDS = 60
 
@@ -32,7 +32,7 @@ class Result:
 def load(workload: Workload, contender: str, rows: int) -> Result:
     datasource = f"{workload.table}_{contender}_{time.time_ns()}"
     if contender in PEERS:
-        os.sync()
+        settle()
         run = Run(*peer.load(workload, datasource, rows, tuned=contender == "tuned"))
     else:
         run = ingest(workload.job(datasource), ["--interval", services.HOUR, "--engine", contender], [("loaded", rows)])

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,15 @@ class Run:
         return [f"{self.cpu:.1f} s", f"{self.peak_bytes / 2**20:.0f} MiB"] if self.cpu and self.peak_bytes else ["", ""]
 
 
+def settle() -> None:
+    """Otherwise a run pays for writing out the files of the one before, or gains by the memory that it has just freed.
+
+    A virtual machine gives free memory back to its host within seconds, and touching it again then costs more.
+    """
+    os.sync()
+    time.sleep(3)
+
+
 def ingest(
     job: str,
     flags: list[str],
@@ -32,8 +42,7 @@ def ingest(
     verb: str = "ingest",
 ) -> Run:
     """`expected` has each chunk's outcome and rows."""
-    # Otherwise this run pays for writing out the files of the one before.
-    os.sync()
+    settle()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "segmill.toml").write_text(config)
@@ -54,7 +63,7 @@ def ingest(
 
 
 def duckdb_seconds(query: str) -> float:
-    os.sync()
+    settle()
     return float(subprocess.check_output([sys.executable, str(Path(__file__).with_name("duck.py")), query]))
 
 

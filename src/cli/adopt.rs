@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::run;
 
 #[derive(Args)]
+#[command(after_help = "Example: segmill adopt specs/people.toml")]
 pub struct Adopt {
     /// The job file
     job: PathBuf,

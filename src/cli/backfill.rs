@@ -7,10 +7,10 @@ use itertools::Itertools;
 use tokio::sync::Semaphore;
 
 use super::progress::Display;
-use super::{Global, Output, chunk_line, word};
+use super::{Allowances, Global, Output, chunk_line, word};
 use crate::error::Result;
 use crate::job::Engine;
-use crate::run::{self, Options, Outcome, Pace};
+use crate::run::{self, Outcome, Pace};
 
 #[derive(Args)]
 #[command(after_help = "Example: segmill backfill specs/quotes.toml --interval 2026-03")]
@@ -23,9 +23,8 @@ pub struct Backfill {
     /// The most chunks under way at once. Large chunks go in smaller batches anyway
     #[arg(long, default_value_t = Pace::CHUNKS, value_name = "CHUNKS")]
     parallel: NonZeroUsize,
-    /// Allow a chunk to lose more than max_shrink of the rows that another loader put there
-    #[arg(long)]
-    allow_shrink: bool,
+    #[command(flatten)]
+    allow: Allowances,
     /// Use this engine instead of the job's
     #[arg(long, ignore_case = true)]
     engine: Option<Engine>,
@@ -36,7 +35,7 @@ impl Backfill {
         let (job, display) = (global.job_on(&self.job, self.engine)?, Display::new());
         let named = self.interval.map(|interval| job.calendar.chunks(&interval)).transpose()?.unwrap_or_default();
         let pace = Pace { chunks: self.parallel, turns: &Semaphore::new(1) };
-        let options = Options { allow_shrink: self.allow_shrink, ..global.options() };
+        let options = self.allow.options(global);
         let report = run::backfill(&job, &named, pace, options, &|event| display.show(event)).await?;
 
         let failed = report.chunks.iter().filter(|chunk| chunk.outcome == Outcome::Failed);

@@ -4,7 +4,7 @@ use clap::Args;
 use tokio::sync::Semaphore;
 
 use super::progress::Display;
-use super::{Global, Output, chunks_of};
+use super::{Allowances, Global, Output, chunks_of};
 use crate::error::Result;
 use crate::job::{Engine, Mode};
 use crate::run::{self, Options, Pace, Report};
@@ -25,9 +25,8 @@ pub struct Ingest {
     /// Publish even chunks that are unchanged, and end the pause that follows an upsert's rollback
     #[arg(long)]
     force: bool,
-    /// Allow a chunk to lose more than max_shrink of its rows, or all of them
-    #[arg(long)]
-    allow_shrink: bool,
+    #[command(flatten)]
+    allow: Allowances,
     /// Use this engine instead of the job's
     #[arg(long, ignore_case = true)]
     engine: Option<Engine>,
@@ -36,7 +35,7 @@ pub struct Ingest {
 impl Ingest {
     pub(super) async fn run(self, global: &Global) -> Result<Output> {
         let job = global.job_on(&self.job, self.engine)?;
-        let options = Options { force: self.force, allow_shrink: self.allow_shrink, ..global.options() };
+        let options = Options { force: self.force, ..self.allow.options(global) };
         let display = Display::new();
         let schedule =
             job.schedule.as_ref().filter(|schedule| self.interval.is_none() && schedule.timetable().is_some());

@@ -2,12 +2,14 @@
 
 mod adopt;
 mod backfill;
+mod check;
 mod cluster;
 mod delete;
 mod diff;
 mod gc;
 mod history;
 mod ingest;
+mod init;
 mod progress;
 mod publish;
 mod rollback;
@@ -15,6 +17,7 @@ mod serve;
 mod signals;
 mod stage;
 mod status;
+mod superset;
 mod verify;
 
 use std::io::Write;
@@ -23,7 +26,7 @@ use std::process::ExitCode;
 
 use bytesize::ByteSize;
 use chrono::{DateTime, Utc};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use indicatif::HumanCount;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -48,6 +51,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Draft a job from a source, or write a starter segmill.toml
+    Init(init::Init),
+    /// Try a job's source, store, Druid and Superset, and change no data
+    Check(check::Check),
     /// Make chunks of a datasource equal to the source
     Ingest(ingest::Ingest),
     /// Load the complete chunks that were never loaded
@@ -76,6 +83,15 @@ enum Command {
     Adopt(adopt::Adopt),
     /// Rank ways to cluster dimensions, without loading anything
     Cluster(cluster::Cluster),
+    /// Keep Superset in step
+    #[command(subcommand)]
+    Superset(superset::Superset),
+    /// Print completions for a shell
+    #[command(after_help = "Example: segmill completions bash > ~/.local/share/bash-completion/completions/segmill")]
+    Completions { shell: clap_complete::Shell },
+    /// Print the JSON Schema of job files, for editors
+    #[command(after_help = "Example: segmill schema > job.schema.json")]
+    Schema,
 }
 
 #[derive(Args)]
@@ -95,9 +111,25 @@ struct Global {
     now: Option<DateTime<Utc>>,
 }
 
+#[derive(Args)]
+struct Allowances {
+    /// Allow a chunk to lose more than max_shrink of its rows, or all of them
+    #[arg(long)]
+    allow_shrink: bool,
+    /// Allow a column to be dropped, retyped or rescaled
+    #[arg(long)]
+    allow_schema_change: bool,
+}
+
+impl Allowances {
+    fn options(&self, global: &Global) -> Options {
+        Options { allow_shrink: self.allow_shrink, allow_schema_change: self.allow_schema_change, ..global.options() }
+    }
+}
+
 impl Global {
     fn options(&self) -> Options {
-        Options { memory: self.memory, now: self.now, force: false, allow_shrink: false }
+        Options { memory: self.memory, now: self.now, force: false, allow_shrink: false, allow_schema_change: false }
     }
 
     fn job(&self, path: &Path) -> Result<Job> {
@@ -168,6 +200,16 @@ pub fn main() -> ExitCode {
         tokio::spawn(signals.stop_on_next());
         match command {
             Command::Serve(_) => unreachable!("it has returned"),
+            Command::Init(init) => init.run(&global),
+            Command::Check(check) => check.run(&global).await,
+            Command::Superset(superset) => superset.run(&global).await,
+            Command::Schema => Output::new(format!("{:#}\n", Job::json_schema()), Job::json_schema()),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "segmill", &mut script);
+                let script = String::from_utf8_lossy(&script).into_owned();
+                Output::new(script.clone(), json!({"script": script}))
+            }
             Command::Backfill(backfill) => backfill.run(&global).await,
             Command::Stage(stage) => stage.run(&global).await,
             Command::Publish(publish) => publish.run(&global).await,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use reqwest::header::{ACCEPT, LOCATION};
-use reqwest::{Certificate, Client, Response, StatusCode, redirect};
+use reqwest::{Client, Response, StatusCode};
 use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -13,6 +13,7 @@ use url::Url;
 
 use crate::error::{Error, Result, excerpt, with_causes};
 use crate::job::{Auth, DruidConfig};
+use crate::web;
 
 const MAX_REDIRECTS: usize = 5;
 
@@ -39,16 +40,7 @@ pub(super) struct Reply {
 impl Druid {
     pub fn new(config: &DruidConfig, datasource: &str) -> Result<Self> {
         // A query may take five minutes by Druid's defaults.
-        let mut http = Client::builder()
-            .redirect(redirect::Policy::none())
-            .connect_timeout(Duration::from_secs(5))
-            .timeout(Duration::from_secs(330));
-        if let Some(path) = &config.ca_file {
-            let unusable = |error: &dyn std::error::Error| Error::usage(format!("ca_file {}: {error}", path.display()));
-            let pem = std::fs::read(path).map_err(|error| unusable(&error))?;
-            http = http.tls_certs_merge(Certificate::from_pem_bundle(&pem).map_err(|error| unusable(&error))?);
-        }
-        let http = http.build().map_err(|error| Error::usage(with_causes(&error)))?;
+        let http = web::client(config.ca_file.as_deref(), Duration::from_secs(330))?;
         Ok(Self { http, config: config.clone(), datasource: datasource.to_owned() })
     }
 
@@ -116,11 +108,12 @@ impl Druid {
 }
 
 fn lost(url: &Url, error: reqwest::Error) -> Error {
-    Error::unavailable(format!(
-        "cannot reach Druid at {}: {}",
-        url.origin().ascii_serialization(),
-        with_causes(&error.without_url())
-    ))
+    let message =
+        format!("cannot reach Druid at {}: {}", url.origin().ascii_serialization(), with_causes(&error.without_url()));
+    match message.contains("certificate") {
+        true => Error::usage(message).note("If Druid's certificate is from a private CA, set `ca_file` under [druid]."),
+        false => Error::unavailable(message),
+    }
 }
 
 impl Reply {

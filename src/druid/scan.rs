@@ -50,6 +50,16 @@ impl Druid {
         Ok(segments.iter().filter_map(|segment| segment["columns"].as_object()).flatten().map(column).collect())
     }
 
+    /// Each column with its type, as SQL has them. That view lags behind the segments.
+    pub async fn sql_columns(&self) -> Result<Vec<(String, String)>> {
+        let query = json!({
+            "query": "SELECT COLUMN_NAME, DATA_TYPE FROM INFORMATION_SCHEMA.COLUMNS WHERE TABLE_SCHEMA = 'druid' AND TABLE_NAME = ?",
+            "parameters": [{"type": "VARCHAR", "value": self.datasource}],
+            "resultFormat": "array",
+        });
+        self.call(Service::Broker, "/druid/v2/sql", Some(&query)).await?.json()
+    }
+
     pub async fn scan(&self, interval: Interval, columns: &[&str]) -> Result<Scan> {
         let query = json!({
             "queryType": "scan",

@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Datelike, MappedLocalTime, NaiveDateTime, NaiveTime, TimeDelta, TimeZone, Timelike};
 use chrono_tz::{GapInfo, Tz};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Interval, Period, Precision, Written};
@@ -10,7 +11,7 @@ use crate::error::{Error, Result};
 /// More than two years of hours.
 pub const MAX_CHUNKS: usize = 20_000;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Granularity {
     Minute,

@@ -1,5 +1,6 @@
 //! The `[cluster]` table of a job, and the job that keeps its mapping.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -21,7 +22,7 @@ pub struct Cluster {
     pub tolerance: f64,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ClusterTable {
     dimensions: OneOrMore,
@@ -107,6 +108,7 @@ impl Job {
             cluster: None,
             partition_by: Vec::new(),
             schedule: None,
+            superset: None,
             schema,
             ..self.clone()
         })

@@ -5,70 +5,15 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use secrecy::SecretString;
 use serde::Deserialize;
 use toml::Spanned;
 use url::Url;
 
-use super::toml_file::{TextOr, TomlFile};
+use super::connections::{Auth, Bucket, Database, DruidConfig, Location, Server, StoreAccess, SupersetConfig};
+use super::toml_file::{TextOr, TomlFile, read_text};
 use crate::error::{Error, Result};
 
 const FILE_NAME: &str = "segmill.toml";
-
-#[derive(Debug, Clone)]
-pub enum Location {
-    Folder(PathBuf),
-    S3(Bucket),
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct Bucket {
-    pub name: String,
-    /// Empty, or ending in `/`.
-    pub prefix: String,
-    pub endpoint: Option<String>,
-    pub region: Option<String>,
-    /// An access key id and its secret. Without them, the usual AWS chain applies.
-    pub keys: Option<(String, SecretString)>,
-}
-
-#[derive(Debug, Clone)]
-pub struct DruidConfig {
-    pub overlord: Url,
-    pub coordinator: Url,
-    pub broker: Url,
-    pub auth: Option<Auth>,
-    pub ca_file: Option<PathBuf>,
-    pub deep_storage: Option<Location>,
-    /// How many subtasks the indexer engine may run at once.
-    pub workers: Option<NonZeroUsize>,
-    /// How long published segments may take to be served.
-    pub load_timeout: Duration,
-    /// How long to try for a lock that another task holds.
-    pub lock_timeout: Duration,
-}
-
-#[derive(Debug, Clone)]
-pub enum Auth {
-    Basic { username: String, password: Option<SecretString> },
-    Bearer(SecretString),
-}
-
-#[derive(Debug, Clone)]
-pub enum Database {
-    Postgres(Postgres),
-    Sqlite(PathBuf),
-}
-
-#[derive(Debug, Clone)]
-pub struct Postgres {
-    pub name: String,
-    pub url: SecretString,
-    /// The most connections that a run may open.
-    pub connections: Option<NonZeroUsize>,
-    /// What paths in the URL are relative to.
-    pub folder: PathBuf,
-}
 
 type Text = Spanned<String>;
 
@@ -79,6 +24,17 @@ struct ConfigFile {
     druid: Spanned<DruidTable>,
     #[serde(default)]
     databases: BTreeMap<String, DatabaseTable>,
+    superset: Option<SupersetTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SupersetTable {
+    url: Text,
+    username: Text,
+    password: Text,
+    database: Option<Text>,
+    ca_file: Option<Text>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -107,6 +63,8 @@ struct DruidTable {
     workers: Option<NonZeroUsize>,
     load_timeout: Option<Text>,
     lock_timeout: Option<Text>,
+    store_role: Option<Text>,
+    store_key_variables: Option<[String; 2]>,
 }
 
 #[derive(Deserialize)]
@@ -130,23 +88,24 @@ impl Config {
                 "found no {FILE_NAME} in or above the job's folder or the current one: create it, or pass --config"
             ))
         })?;
-        let file = TomlFile::read(&path, true)?;
+        let file = TomlFile::new(&path, read_text(&path)?, true);
         Ok(Self { written: file.parse()?, file })
     }
 
     pub fn database(&self, name: &str) -> Result<Option<Database>> {
         let Some(table) = self.written.databases.get(name) else { return Ok(None) };
         let url = self.expand(&table.url)?;
+        let folder = self.file.resolve(".")?;
+        let server =
+            || Server { name: name.to_owned(), url: url.clone().into(), connections: table.connections, folder };
         Ok(Some(match url.split_once(':') {
-            Some(("postgres" | "postgresql", _)) => Database::Postgres(Postgres {
-                name: name.to_owned(),
-                url: url.into(),
-                connections: table.connections,
-                folder: self.file.resolve(".")?,
-            }),
+            Some(("postgres" | "postgresql", _)) => Database::Postgres(server()),
+            Some(("mysql" | "mariadb", _)) => Database::MySql(server()),
             Some(("sqlite", path)) => Database::Sqlite(self.file.resolve(path.strip_prefix("//").unwrap_or(path))?),
             _ => {
-                return Err(self.file.error(table.url.span(), "a database URL starts with `postgres://` or `sqlite:`"));
+                return Err(self
+                    .file
+                    .error(table.url.span(), "a database URL starts with `postgres://`, `mysql://` or `sqlite:`"));
             }
         }))
     }
@@ -192,12 +151,35 @@ impl Config {
             coordinator: service(&druid.coordinator)?,
             broker: service(&druid.broker)?,
             auth,
-            ca_file: self.optional(&druid.ca_file)?.map(|path| self.file.resolve(&path)).transpose()?,
+            ca_file: self.path(&druid.ca_file)?,
             deep_storage: druid.deep_storage.as_ref().map(|written| self.deep_storage(written)).transpose()?,
             workers: druid.workers,
             load_timeout: self.duration(&druid.load_timeout, Duration::from_mins(15))?,
             lock_timeout: self.duration(&druid.lock_timeout, Duration::from_mins(5))?,
+            store_access: StoreAccess {
+                role: self.optional(&druid.store_role)?,
+                variables: druid.store_key_variables.clone(),
+            },
         })
+    }
+
+    pub fn superset(&self) -> Result<SupersetConfig> {
+        let lacking = || {
+            self.file
+                .error(0..0, "the job has [superset], so this file needs one, with `url`, `username` and `password`")
+        };
+        let superset = self.written.superset.as_ref().ok_or_else(lacking)?;
+        Ok(SupersetConfig {
+            url: self.http_url(&superset.url)?,
+            username: self.expand(&superset.username)?,
+            password: self.expand(&superset.password)?.into(),
+            database: self.optional(&superset.database)?.unwrap_or_else(|| "druid".to_owned()),
+            ca_file: self.path(&superset.ca_file)?,
+        })
+    }
+
+    fn path(&self, text: &Option<Text>) -> Result<Option<PathBuf>> {
+        self.optional(text)?.map(|path| self.file.resolve(&path)).transpose()
     }
 
     fn deep_storage(&self, written: &Spanned<TextOr<StoreTable>>) -> Result<Location> {

@@ -1,6 +1,7 @@
 //! The `[group]` table of a job.
 
 use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use sqlparser::ast::{DuplicateTreatment, Expr, FunctionArg, FunctionArgExpr, FunctionArguments};
 use sqlparser::dialect::GenericDialect;
@@ -48,16 +49,19 @@ pub enum Function {
     Average,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GroupTable {
+    #[schemars(with = "Option<OneOrMore>")]
     by: Option<Spanned<OneOrMore>>,
+    #[schemars(with = "Option<String>")]
     every: Option<Spanned<String>>,
     #[serde(default)]
+    #[schemars(with = "IndexMap<String, TextOr<MetricTable>>")]
     metrics: IndexMap<String, Spanned<TextOr<MetricTable>>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct MetricTable {
     sql: String,

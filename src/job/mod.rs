@@ -3,6 +3,7 @@
 mod cluster;
 mod columns;
 mod config;
+mod connections;
 mod group;
 mod inputs;
 mod schedule;
@@ -15,16 +16,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use chrono_tz::{TZ_VARIANTS, Tz};
+use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
 pub use cluster::{Cluster, GROUP_KEY, MEMBER_COUNT};
-pub use config::{Auth, Bucket, Database, DruidConfig, Location, Postgres};
+pub use connections::{Auth, Bucket, Database, DruidConfig, Location, Server, StoreAccess, SupersetConfig};
 pub use group::{Function, Group, Metric};
 pub use schedule::{Rhythm, Schedule, Timetable};
 pub use share::Share;
 pub use source::{Files, Hooks, Layout, Origin, Relation, Source, Sql};
-use toml_file::{Keyword, OneOrMore, TomlFile};
+use toml_file::{Keyword, OneOrMore, TextOr, TomlFile};
 
 use crate::error::{Result, nearest};
 use crate::interval::{Calendar, Granularity};
@@ -65,9 +68,11 @@ pub struct Job {
     pub store: Location,
     pub lease: Duration,
     pub druid: DruidConfig,
+    /// If the job has `[superset]`.
+    pub superset: Option<SupersetConfig>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Engine {
     /// Druid's workers build the segments
@@ -76,7 +81,7 @@ pub enum Engine {
     Direct,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     Replace,
@@ -84,41 +89,67 @@ pub enum Mode {
     Snapshot,
 }
 
-#[derive(Deserialize)]
+/// A segmill job. Its keys are described in docs/jobs.md.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct JobFile {
+    #[schemars(with = "String")]
     datasource: Spanned<String>,
+    #[schemars(with = "Option<String>")]
     time: Option<Spanned<String>>,
     granularity: Option<Keyword<Granularity>>,
+    #[schemars(with = "Option<String>")]
     timezone: Option<Spanned<String>>,
+    #[schemars(with = "Option<Keyword<Mode>>")]
     mode: Option<Spanned<Keyword<Mode>>>,
+    #[schemars(with = "Option<OneOrMore>")]
     key: Option<Spanned<OneOrMore>>,
+    #[schemars(with = "Option<OneOrMore>")]
     latest_by: Option<Spanned<OneOrMore>>,
     engine: Option<Keyword<Engine>>,
     format: Option<Keyword<FileFormat>>,
+    #[schemars(with = "Option<Keyword<Compression>>")]
     compression: Option<Spanned<Keyword<Compression>>>,
+    #[schemars(with = "Option<f64>")]
     max_shrink: Option<Spanned<f64>>,
+    #[schemars(with = "Option<String>")]
     retain: Option<Spanned<String>>,
+    #[schemars(with = "Option<OneOrMore>")]
     partition_by: Option<Spanned<OneOrMore>>,
+    #[schemars(with = "Option<NonZeroUsize>")]
     segment_rows: Option<Spanned<NonZeroUsize>>,
+    #[schemars(with = "Option<String>")]
     transform: Option<Spanned<String>>,
+    #[schemars(with = "Option<source::SourceTable>")]
     source: Option<Spanned<source::SourceTable>>,
     #[serde(default)]
+    #[schemars(with = "IndexMap<String, source::SourceTable>")]
     inputs: inputs::Inputs,
+    #[schemars(with = "IndexMap<String, TextOr<columns::Options>>")]
     columns: columns::Columns,
+    #[schemars(with = "Option<group::GroupTable>")]
     group: Option<Spanned<group::GroupTable>>,
+    #[schemars(with = "Option<cluster::ClusterTable>")]
     cluster: Option<Spanned<cluster::ClusterTable>>,
+    #[schemars(with = "Option<schedule::ScheduleTable>")]
     schedule: Option<Spanned<schedule::ScheduleTable>>,
+    superset: Option<SupersetTable>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct SupersetTable {
+    database: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum FileFormat {
     Parquet,
     Json,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Compression {
     None,
@@ -132,7 +163,17 @@ impl Job {
 
     /// Reads a job, and the given `segmill.toml` or else the nearest one.
     pub fn load(path: &Path, config: Option<&Path>) -> Result<Self> {
-        let file = TomlFile::read(path, false)?;
+        Self::parse(path, toml_file::read_text(path)?, config)
+    }
+
+    /// The JSON Schema of job files.
+    pub fn json_schema() -> serde_json::Value {
+        schemars::schema_for!(JobFile).into()
+    }
+
+    /// Reads a job as if it were at this path.
+    pub fn parse(path: &Path, text: String, config: Option<&Path>) -> Result<Self> {
+        let file = TomlFile::new(path, text, false);
         let written: JobFile = file.parse()?;
         let (mode_span, mode) = written.mode.map_or((0..0, Mode::Replace), |mode| (mode.span(), mode.into_inner().0));
         let datasource = datasource(&file, written.datasource)?;
@@ -180,6 +221,11 @@ impl Job {
         let inputs =
             inputs::Reader { file: &file, config: &config, mode, pinned: &pinned, transform: written.transform };
         let (sources, transform) = inputs.read(written.source, written.inputs)?;
+        let superset = |own: SupersetTable| {
+            config
+                .superset()
+                .map(|superset| SupersetConfig { database: own.database.unwrap_or(superset.database), ..superset })
+        };
         let mut pinned = pinned;
         if mode == Mode::Upsert && sources[0].sql().is_none() {
             (pinned, schema) = (pinned.tracking_files(), schema.tracking_files());
@@ -210,6 +256,7 @@ impl Job {
             store: config.store()?,
             lease: config.lease()?,
             druid: config.druid()?,
+            superset: written.superset.map(superset).transpose()?,
         })
     }
 

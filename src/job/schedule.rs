@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -39,15 +40,20 @@ pub struct Timetable {
     catchup: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ScheduleTable {
+    #[schemars(with = "Option<String>")]
     start: Option<Spanned<toml::Value>>,
+    #[schemars(with = "Option<String>")]
     end: Option<Spanned<toml::Value>>,
+    #[schemars(with = "Option<String>")]
     delay: Option<Spanned<String>>,
     lookback: Option<usize>,
     catchup: Option<bool>,
+    #[schemars(with = "Option<String>")]
     every: Option<Spanned<String>>,
+    #[schemars(with = "Option<String>")]
     stale_after: Option<Spanned<String>>,
 }
 

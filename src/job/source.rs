@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use encoding_rs::Encoding;
+use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::columns::Columns;
+use super::columns::{Columns, Options};
 use super::config::Config;
-use super::toml_file::{self, Keyword, OneOrMore, TomlFile};
+use super::toml_file::{self, Keyword, OneOrMore, TextOr, TomlFile};
 use super::{Database, Location, Mode};
 use crate::error::Result;
 use crate::schema::Schema;
@@ -73,34 +75,45 @@ pub struct Files {
     pub encoding: Option<&'static Encoding>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Layout {
     Plain,
     Dms,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SourceTable {
+    #[schemars(with = "Option<String>")]
     database: Option<Spanned<String>>,
     table: Option<String>,
     query: Option<String>,
+    #[schemars(with = "Option<String>")]
     query_file: Option<Spanned<String>>,
     split_by: Option<String>,
+    #[schemars(with = "Option<String>")]
     changed_at: Option<Spanned<String>>,
+    #[schemars(with = "Option<String>")]
     overlap: Option<Spanned<String>>,
+    #[schemars(with = "Option<String>")]
     op: Option<Spanned<String>>,
+    #[schemars(with = "Option<String>")]
     files: Option<Spanned<String>>,
     layout: Option<Keyword<Layout>>,
     null: Option<String>,
+    #[schemars(with = "Option<String>")]
     delimiter: Option<Spanned<String>>,
+    #[schemars(with = "Option<String>")]
     decimal: Option<Spanned<String>>,
+    #[schemars(with = "Option<String>")]
     encoding: Option<Spanned<String>>,
     before: Option<OneOrMore>,
     after: Option<OneOrMore>,
     on_change: Option<OneOrMore>,
+    #[schemars(with = "Option<IndexMap<String, TextOr<Options>>>")]
     pub(super) columns: Option<Columns>,
+    #[schemars(with = "Option<String>")]
     pub(super) time: Option<Spanned<String>>,
     pub(super) whole: Option<bool>,
 }

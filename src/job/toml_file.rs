@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::de::value::{MapAccessDeserializer, StringDeserializer};
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, MapAccess, Visitor};
 
@@ -18,8 +19,8 @@ pub struct TomlFile {
 }
 
 impl TomlFile {
-    pub fn read(path: &Path, secret: bool) -> Result<Self> {
-        Ok(Self { path: path.to_owned(), text: read_text(path)?, secret })
+    pub fn new(path: &Path, text: String, secret: bool) -> Self {
+        Self { path: path.to_owned(), text, secret }
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
@@ -84,6 +85,8 @@ fn with_suggestion(message: &str) -> String {
 }
 
 /// One of an enum's lower-case names, typed in any case.
+#[derive(JsonSchema)]
+#[schemars(inline)]
 pub struct Keyword<T>(pub T);
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Keyword<T> {
@@ -93,6 +96,8 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Keyword<T> {
 }
 
 /// A setting written as a bare string, or as a table when it has options.
+#[derive(JsonSchema)]
+#[schemars(untagged, inline)]
 pub enum TextOr<T> {
     Text(String),
     Table(T),
@@ -123,11 +128,11 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
 }
 
 /// A list of names, or one name without the brackets.
-#[derive(serde::Deserialize)]
+#[derive(serde::Deserialize, JsonSchema)]
 #[serde(from = "Names")]
 pub struct OneOrMore(pub Vec<String>);
 
-#[derive(serde::Deserialize)]
+#[derive(serde::Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
 enum Names {
     One(String),

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use lease::{Holder, Lease, Terms, holders};
-pub use record::{Duty, Entry, Event, Plan, Quiet, Record};
+pub use record::{Duty, Entry, Event, Outline, OutlinedColumn, Plan, Quiet, Record};
 pub use shards::{Basis, Shard};
 use state::State;
 pub use state::{Chunk, Debt, Kept, Undoable};
@@ -106,6 +106,14 @@ impl Ledger {
 
     pub fn is_paused(&self) -> bool {
         self.state.is_paused
+    }
+
+    pub fn outline(&self) -> Option<&Outline> {
+        self.state.outline.as_ref()
+    }
+
+    pub fn owes(&self) -> bool {
+        !self.state.owed.is_empty()
     }
 
     pub fn quiet(&self) -> Option<&Quiet> {

@@ -74,6 +74,8 @@ pub enum Entry {
     /// An upsert's runs from this record on are rolled back.
     Undone(u64),
     Paused(bool),
+    /// The columns and key that loads have from now on.
+    Outline(Outline),
     /// Something must follow the changes to this time.
     Owed {
         duty: Duty,
@@ -86,10 +88,26 @@ pub enum Entry {
     },
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outline {
+    pub key: Vec<String>,
+    pub columns: Vec<OutlinedColumn>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutlinedColumn {
+    pub name: String,
+    /// Its type, without what makes no difference to its values.
+    pub pinned: String,
+    /// What Druid calls it, if it has it.
+    pub field: Option<String>,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Duty {
     OnChange,
+    Superset,
 }
 
 impl Event {

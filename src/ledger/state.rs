@@ -6,7 +6,7 @@ use std::ops::Not;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use super::record::{Duty, Entry, Event, Quiet, Record};
+use super::record::{Duty, Entry, Event, Outline, Quiet, Record};
 use crate::interval::Interval;
 use crate::version::{Cause, Feed, Version};
 
@@ -20,6 +20,7 @@ pub struct State {
     /// An upsert's runs that can still be rolled back, oldest first.
     pub runs: Vec<Undoable>,
     pub is_paused: bool,
+    pub outline: Option<Outline>,
     pub owed: BTreeMap<Duty, Debt>,
     pub quiet: Option<Quiet>,
 }
@@ -184,6 +185,7 @@ impl State {
             }
             Entry::Feed(feed) => self.feed = Some((record, feed.clone())),
             Entry::Undone(from) => self.runs.retain(|run| run.record < *from),
+            Entry::Outline(outline) => self.outline = Some(outline.clone()),
             Entry::Paused(is_paused) => self.is_paused = *is_paused,
             &Entry::Owed { duty, span } => {
                 let span = Interval::span(self.owed.get(&duty).map(|debt| debt.span).into_iter().chain([span]))

@@ -33,7 +33,7 @@ pub async fn load_due(
     let mut report = Batches { job, wanted: &wanted, pace, options, progress }.load(&run.store, &mut ledger).await;
     let now = options.now().timestamp_millis();
     if report.error().is_none() && wanted(&ledger, now).is_empty() {
-        report.afterwards = run.rest(&mut ledger, schedule.next(now)).await.err();
+        run.rest(&mut ledger, &mut report, schedule.next(now)).await;
     }
     Ok(report)
 }
@@ -90,8 +90,7 @@ impl Run<'_> {
         }
         let mut report = self.load(session).await?;
         if report.error().is_none() {
-            report.afterwards =
-                self.rest(&mut session.ledger, schedule.next(self.began.timestamp_millis())).await.err();
+            self.rest(&mut session.ledger, &mut report, schedule.next(self.began.timestamp_millis())).await;
         }
         Ok(report)
     }
@@ -101,9 +100,11 @@ impl Run<'_> {
     }
 
     /// Does what is owed, and then records that nothing is due before this time.
-    async fn rest(&self, ledger: &mut Ledger, until: i64) -> Result<()> {
-        self.do_duties(ledger).await?;
-        let quiet = Quiet { after: ledger.records(), until, job: self.job.fingerprint.clone() };
-        self.append(ledger, Event::Quiet(quiet)).await
+    async fn rest(&self, ledger: &mut Ledger, report: &mut Report, until: i64) {
+        self.do_duties(ledger, report).await;
+        if !ledger.owes() {
+            let quiet = Quiet { after: ledger.records(), until, job: self.job.fingerprint.clone() };
+            report.afterwards = self.append(ledger, Event::Quiet(quiet)).await.err();
+        }
     }
 }

@@ -1,26 +1,72 @@
-//! What must follow a change. A duty is recorded with the change, so it is still owed after a crash.
+//! What must follow a change. A duty is recorded with the change, so it is still owed after a failure or a crash.
 
 use tokio::task::block_in_place;
 
-use super::Run;
-use crate::error::Result;
+use super::{Options, Report, Run};
+use crate::error::{Error, Result};
 use crate::interval::Interval;
+use crate::job::Job;
 use crate::ledger::{Duty, Entry, Ledger};
 use crate::source;
+use crate::superset::{Superset, Synced};
+
+/// Syncs Superset whether or not that is owed.
+pub async fn sync_superset(job: &Job, options: Options) -> Result<Synced> {
+    let run = Run::new(job, &[], options, &|_| {}).await?;
+    let mut ledger = run.open_ledger().await?;
+    let newest = ledger.chunks().filter(|(_, chunk)| chunk.may_have_rows()).last().map(|(chunk, _)| chunk);
+    let span = ledger.owed(Duty::Superset).map(|owed| owed.span).or(newest).unwrap_or(Interval::ALL);
+    run.sync_superset(&mut ledger, span).await
+}
 
 impl Run<'_> {
     /// The entries that go with a change to this time.
     pub(super) fn duties(&self, span: Interval) -> Vec<Entry> {
         let has_hook =
             self.job.sources.iter().filter_map(|source| source.sql()).any(|sql| !sql.hooks.on_change.is_empty());
-        has_hook.then_some(Entry::Owed { duty: Duty::OnChange, span }).into_iter().collect()
+        let duties = [has_hook.then_some(Duty::OnChange), self.job.superset.as_ref().map(|_| Duty::Superset)];
+        duties.into_iter().flatten().map(|duty| Entry::Owed { duty, span }).collect()
     }
 
-    pub(super) async fn do_duties(&self, ledger: &mut Ledger) -> Result<()> {
-        let Some(owed) = ledger.owed(Duty::OnChange) else { return Ok(()) };
-        block_in_place(|| self.job.sources.iter().try_for_each(|source| source::run_on_change(source, owed.span)))
-            .map_err(|error| error.note("The load itself stands, and the next run tries the hook again."))?;
-        let paid = Entry::Paid { duty: Duty::OnChange, through: owed.record };
-        self.commit(ledger, vec![paid]).await
+    pub(super) async fn do_duties(&self, ledger: &mut Ledger, report: &mut Report) {
+        if let Some(owed) = ledger.owed(Duty::Superset).filter(|_| report.superset_error.is_none()) {
+            self.step("syncing");
+            let synced = match self.job.superset {
+                Some(_) => self.sync_superset(ledger, owed.span).await.map(drop),
+                None => self.pay(ledger, Duty::Superset, owed.record).await,
+            };
+            if let Err(error) = synced {
+                self.warn(&format!(
+                    "the load stands, but Superset is not synced, and the next run tries again: {error}"
+                ));
+                report.superset_error = Some(error.message);
+            }
+        }
+        if let Some(owed) = ledger.owed(Duty::OnChange).filter(|_| report.afterwards.is_none()) {
+            report.afterwards = match block_in_place(|| {
+                self.job.sources.iter().try_for_each(|source| source::run_on_change(source, owed.span))
+            }) {
+                Ok(()) => self.pay(ledger, Duty::OnChange, owed.record).await.err(),
+                Err(error) => Some(error.note("The load itself stands, and the next run tries the hook again.")),
+            };
+        }
+    }
+
+    async fn sync_superset(&self, ledger: &mut Ledger, span: Interval) -> Result<Synced> {
+        let config = self
+            .job
+            .superset
+            .as_ref()
+            .ok_or_else(|| Error::usage("the job has no [superset] table: add one, which may be empty"))?;
+        let (superset, columns) = tokio::try_join!(Superset::log_in(config), self.target.columns(span))?;
+        let synced = superset.sync(self.job, &columns).await?;
+        if let Some(owed) = ledger.owed(Duty::Superset) {
+            self.pay(ledger, Duty::Superset, owed.record).await?;
+        }
+        Ok(synced)
+    }
+
+    async fn pay(&self, ledger: &mut Ledger, duty: Duty, through: u64) -> Result<()> {
+        self.commit(ledger, vec![Entry::Paid { duty, through }]).await
     }
 }

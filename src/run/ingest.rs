@@ -36,7 +36,7 @@ impl Run<'_> {
             together.push(Entry::Paused(false));
         }
 
-        self.refuse_other_calendar(&session.ledger)?;
+        let outline = self.guard_schema(&session.ledger).await?;
 
         self.step("staging");
         let Prepared { staged, feed, clustered } = match self.job.mode {
@@ -50,6 +50,7 @@ impl Run<'_> {
         self.step("guarding");
         let decisions = self.decide(session, staged).await?;
         let cluster = self.extend_mapping(clustered).await?;
+        self.commit(&mut session.ledger, outline).await?;
 
         Ok(Report { cluster, ..self.carry_out(&mut session.ledger, decisions, together).await })
     }

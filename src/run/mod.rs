@@ -3,12 +3,15 @@
 mod adopt;
 mod batches;
 mod changes;
+mod check;
 mod compare;
 mod decide;
 mod delete;
+mod draft;
 mod dry_run;
 mod due;
 mod duties;
+mod evolve;
 mod explore;
 mod feed;
 mod gc;
@@ -33,10 +36,13 @@ use chrono::{DateTime, Utc};
 
 pub use adopt::adopt;
 pub use batches::Pace;
+pub use check::{Check, check};
 pub use compare::{Finding, Verification, diff, verify};
 pub use delete::{Losses, delete, losses};
+pub use draft::{Wish, draft};
 pub use dry_run::{DryRun, dry_run};
 pub use due::{backfill, due_chunks, load_due};
+pub use duties::sync_superset;
 pub use explore::{Candidates, Trial, try_clusters};
 pub use gc::{Collected, gc};
 pub use grid::{Cell, Grid};
@@ -67,6 +73,7 @@ pub struct Options {
     /// Publish even what seems unchanged, and end a pause.
     pub force: bool,
     pub allow_shrink: bool,
+    pub allow_schema_change: bool,
 }
 
 impl Options {

@@ -111,6 +111,9 @@ pub struct Report {
     pub seconds: IndexMap<&'static str, f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster: Option<Summary>,
+    /// It does not fail the load.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub superset_error: Option<String>,
     /// A failure that came after the chunks were dealt with.
     #[serde(skip)]
     pub afterwards: Option<Error>,
@@ -160,6 +163,7 @@ impl Report {
     pub(super) fn absorb(&mut self, other: Self) {
         self.chunks.extend(other.chunks);
         other.seconds.into_iter().for_each(|(step, seconds)| *self.seconds.entry(step).or_default() += seconds);
+        self.superset_error = other.superset_error;
         self.afterwards = self.afterwards.take().or(other.afterwards);
         self.cluster = [self.cluster, other.cluster].into_iter().flatten().reduce(Summary::plus);
     }

@@ -48,7 +48,7 @@ impl Run<'_> {
             self.target.begin().await?;
             self.recover(&mut session).await?;
             let mut report = work(&mut self, &mut session).await?;
-            report.afterwards = report.afterwards.or(self.do_duties(&mut session.ledger).await.err());
+            self.do_duties(&mut session.ledger, &mut report).await;
             Ok(report)
         })
         .await;

@@ -61,13 +61,16 @@ pub async fn publish_shards(
     progress: Progress<'_>,
 ) -> Result<Report> {
     let publish = async |run: &mut Run, session: &mut Session| {
-        run.refuse_other_calendar(&session.ledger)?;
+        let outline = run.guard_schema(&session.ledger).await?;
         let shards = run.complete_set(&session.ledger, name).await?;
         let staged = run.join(&session.ledger, &shards).await?;
         run.began = shards.iter().map(|shard| shard.began).fold(run.began, Ord::min);
         run.step("guarding");
         Ok(match run.decide(session, staged).await {
-            Ok(decisions) => run.carry_out(&mut session.ledger, decisions, Vec::new()).await,
+            Ok(decisions) => {
+                run.commit(&mut session.ledger, outline).await?;
+                run.carry_out(&mut session.ledger, decisions, Vec::new()).await
+            }
             Err(error) => run.record_failure(&mut session.ledger, error).await,
         })
     };

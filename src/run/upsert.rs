@@ -6,7 +6,7 @@ use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
 use super::{Prepared, Run};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::interval::{Interval, MAX_CHUNKS, too_many_chunks};
 use crate::ledger::Ledger;
 use crate::merge::{KeyFilter, Maps, Merge, Origin, Provenance};
@@ -91,7 +91,8 @@ impl Run<'_> {
     /// Reads the named chunks from the database and from their staged files, and looks up the keys that differ.
     fn read_repair(&self, merge: &Merge, ledger: &Ledger, feed: &Feed) -> Result<()> {
         self.read_into(merge, self.open(Scope::Chunks(&self.named))?, Origin::Repair, None)?;
-        let current = self.mergeable(ledger, &self.named)?;
+        // Only their keys matter here, so a retyped column is no obstacle.
+        let current = Handle::current().block_on(ledger.current(&self.named))?;
         merge.take(self.read_back(current.values().map(|version| &version.staged)), Origin::Suspect)?;
 
         let (Some(locations), Some(repaired)) = (self.locations(feed)?, Interval::span(self.named.iter().copied()))
@@ -117,6 +118,10 @@ impl Run<'_> {
     /// The current versions of these chunks, unless reading them as the job's fields would lose a column.
     pub(super) fn mergeable(&self, ledger: &Ledger, chunks: &[Interval]) -> Result<HashMap<Interval, Version>> {
         let current = Handle::current().block_on(ledger.current(chunks))?;
-        current.values().try_for_each(|version| version.staged.check_fits(self.job.schema.fields())).map(|()| current)
+        match current.values().find_map(|version| Some((version.chunk(), version.staged.outdated_field(&self.job.schema)?))) {
+            Some((chunk, field)) => Err(Error::usage(format!("the rows of {chunk} have the field `{}`, which the job has retyped, so a merge would lose it", field.name))
+                .note("Reload the chunk from its database with `ingest --interval`, pin the column as before, or load a new datasource.")),
+            None => Ok(current),
+        }
     }
 }

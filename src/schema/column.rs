@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use chrono::format::{Item, StrftimeItems};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::error::nearest;
@@ -83,7 +84,7 @@ impl Op {
 }
 
 /// How Druid, which has no decimals, holds one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum DecimalForm {
     Long,
@@ -91,7 +92,7 @@ pub enum DecimalForm {
     String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum OnInvalid {
     Fail,

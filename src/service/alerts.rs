@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 use crate::error::{Error, Result, with_causes};
+use crate::web;
 
 /// One line of JSON on standard error. `details` is an object.
 pub fn log(level: &str, event: &str, details: Value) {
@@ -31,9 +32,7 @@ impl Webhook {
         let Some(url) = url else { return Ok(Self(None)) };
         let url = Url::parse(url.expose_secret()).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let url = url.ok_or_else(|| Error::usage("the webhook must be a URL that starts with http:// or https://"))?;
-        let client =
-            Client::builder().timeout(Duration::from_secs(10)).redirect(reqwest::redirect::Policy::none()).build();
-        Ok(Self(Some((client.map_err(|error| Error::usage(with_causes(&error)))?, url))))
+        Ok(Self(Some((web::client(None, Duration::from_secs(10))?, url))))
     }
 
     /// Says whether it was taken.

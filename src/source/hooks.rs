@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::sql::Template;
-use super::{postgres, sqlite};
+use super::{mysql, postgres, sqlite};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::job::{Database, Source};
@@ -65,6 +65,10 @@ pub fn run_on_change(source: &Source, span: Interval) -> Result<()> {
         Database::Postgres(database) => {
             let session = postgres::Session::connect(database, source.schema.zone)?;
             run("on_change", statements, span, postgres::literal, |sql| session.execute(sql))
+        }
+        Database::MySql(database) => {
+            let mut session = mysql::Session::connect(database)?;
+            run("on_change", statements, span, mysql::literal, |sql| session.execute(sql))
         }
         Database::Sqlite(path) => {
             let database = sqlite::Sqlite::open(path, &source.schema, true)?;

@@ -7,7 +7,7 @@ use polars_core::prelude::{BooleanChunked, DataType};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::hooks::Hooks;
-use super::{Batch, Consume, Scope, Sink, files, postgres, sqlite};
+use super::{Batch, Consume, Scope, Sink, files, mysql, postgres, sqlite};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::job::{Database, Job, Origin, Share, Source};
@@ -69,6 +69,7 @@ impl Input {
             Origin::Files(files) => Work::Files(Box::new(files::Queue::open(files, job, &request)?)),
             Origin::Sql(sql) => Work::Sql(match &sql.database {
                 Database::Postgres(database) => postgres::open(database, sql, &request)?,
+                Database::MySql(database) => mysql::open(database, sql, &request)?,
                 Database::Sqlite(path) => sqlite::open(path, sql, &request)?,
             }),
         };
@@ -172,10 +173,5 @@ impl<'a> Request<'a> {
             Scope::Since(since) => Window::Since(since),
             _ => Window::All,
         }
-    }
-
-    /// Whether the first column is a time that rows are filtered by.
-    pub fn is_timed(&self) -> bool {
-        !matches!(self.window(), Window::All)
     }
 }

@@ -1,16 +1,21 @@
 //! Reads rows of a job's sources as pinned frames.
 
 mod combine;
+mod describe;
 mod files;
+mod filter;
 mod hooks;
 mod input;
+mod mysql;
 mod postgres;
 mod sql;
 mod sqlite;
+mod tls;
 
 use polars_core::frame::DataFrame;
 
 pub use combine::{Reading, plan};
+pub use describe::{Described, describe, sample};
 pub use files::{SourceFile, list_files};
 pub use hooks::run_on_change;
 use input::{Connection, Opened, Request, Statement};

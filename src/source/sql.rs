@@ -57,6 +57,11 @@ impl<'a> Template<'a> {
     }
 }
 
+/// The query with bounds that take in all time.
+pub fn unbounded(query: &str, literal: impl Fn(i64) -> String) -> String {
+    Template::new(query).render(Interval::ALL, literal)
+}
+
 /// The query as something to select from. The line break ends a comment on its last line.
 pub fn subquery(query: &str) -> String {
     format!("(\n{query}\n) AS source")

@@ -13,7 +13,7 @@ use rusqlite::{ErrorCode, OpenFlags};
 
 use super::hooks::Hooks;
 use super::sql::{self, Template};
-use super::{Batch, Connection, Opened, Request, Sink, Statement};
+use super::{Batch, Connection, Described, Opened, Request, Sink, Statement};
 use crate::error::{Error, Result, excerpt};
 use crate::interval::iso;
 use crate::job::{Relation, Sql};
@@ -66,6 +66,21 @@ pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
         settled_until,
         is_shared_out: false,
     })
+}
+
+/// SQLite holds any value in any column, so no declared type is believed.
+pub fn describe(path: &Path, relation: &Relation, schema: &Schema) -> Result<Vec<Described>> {
+    let sqlite = Sqlite::open(path, schema, false)?;
+    let (query, table) = match relation {
+        Relation::Table(table) => (format!("SELECT * FROM {}", sql::quote(table)), table.as_str()),
+        Relation::Query(query) => (sql::unbounded(query, |instant| literal(instant, schema)), ""),
+    };
+    let describe = |name: &str| {
+        let is_key = "SELECT count(*) FROM pragma_table_info(?) WHERE name = ? AND pk > 0";
+        let is_key = sqlite.connection.query_row(is_key, [table, name], |row| row.get(0)).map_err(failure)?;
+        Ok(Described { name: name.to_owned(), declared: None, is_key })
+    };
+    sqlite.connection.prepare(&query).map_err(failure)?.column_names().map(describe).collect()
 }
 
 pub fn literal(millis: i64, schema: &Schema) -> String {

@@ -171,7 +171,13 @@ pub fn fetch(uploads: &Uploads, file: &StagedFile) -> Result<Bytes> {
 
 /// Reads a staged file back as these fields. It blocks.
 pub fn read(uploads: &Uploads, staged: &Staged, file: &StagedFile, fields: &[Field], sink: Sink) -> Result<()> {
-    format::read(staged.format, fetch(uploads, file)?, fields, sink)
+    // Under a name that no file has, a field that the file holds as another kind reads as null.
+    let is_retyped = |field: &Field| staged.fields.iter().any(|own| own.name == field.name && own.kind != field.kind);
+    let readable = |field: &Field| Field {
+        name: if is_retyped(field) { format!(",{}", field.name) } else { field.name.clone() },
+        ..field.clone()
+    };
+    format::read(staged.format, fetch(uploads, file)?, &Vec::from_iter(fields.iter().map(readable)), sink)
 }
 
 /// A staged file as the part that it was made from. It blocks.

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::Journal;
 use crate::druid::{Druid, Grid};
 use crate::error::Result;
+use crate::job::StoreAccess;
 use crate::schema::{Kind, TIME_FIELD, dimensions};
 use crate::store::{Address, Store};
 use crate::version::{Format, Staged};
@@ -22,6 +23,7 @@ const DEFAULT_WORKERS: usize = 2;
 
 pub struct Indexer {
     pub store: Store,
+    pub access: StoreAccess,
     pub partition_by: Vec<String>,
     pub segment_rows: usize,
 }
@@ -112,7 +114,16 @@ impl Indexer {
         }
         let files = paths.len() + objects.len();
         let source = if paths.is_empty() {
-            json!({"type": "s3", "objects": objects})
+            let mut source = json!({"type": "s3", "objects": objects});
+            if let Some(role) = &self.access.role {
+                source["properties"]["assumeRoleArn"] = role.as_str().into();
+            }
+            for (property, variable) in
+                ["accessKeyId", "secretAccessKey"].iter().zip(self.access.variables.iter().flatten())
+            {
+                source["properties"][property] = json!({"type": "environment", "variable": variable});
+            }
+            source
         } else {
             json!({"type": "local", "files": paths})
         };

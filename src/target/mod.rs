@@ -50,6 +50,7 @@ impl Target {
         let builder = match job.engine {
             Engine::Indexer => Builder::Indexer(Indexer {
                 store: store.clone(),
+                access: job.druid.store_access.clone(),
                 partition_by: job.partition_fields(),
                 segment_rows: job.segment_rows,
             }),

@@ -1,15 +1,19 @@
 //! What Druid holds before a run publishes.
 
 use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 
 use super::Target;
-use crate::druid::{Segment, Timeline};
-use crate::error::Result;
+use crate::druid::{Segment, Timeline, pause};
+use crate::error::{Error, Result};
 use crate::figures::Figures;
 use crate::interval::Interval;
 use crate::version::{SegmentName, Staged, Version};
+
+/// The Broker refreshes its tables at most once a minute by default.
+const SQL_LAG: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Default)]
 pub struct Survey {
@@ -44,6 +48,21 @@ impl Target {
             (chunk, differences)
         };
         Ok(versions.iter().map(differences).collect())
+    }
+
+    /// The columns that SQL clients see, once those of the segments that are served in a span are among them.
+    pub async fn columns(&self, span: Interval) -> Result<Vec<(String, String)>> {
+        let (served, started) = (self.druid.columns(&[span]).await?, Instant::now());
+        loop {
+            let columns = self.druid.sql_columns().await?;
+            match served.iter().find(|(name, _)| columns.iter().all(|(known, _)| known != name)) {
+                None => return Ok(columns),
+                Some((name, _)) if started.elapsed() > SQL_LAG => {
+                    return Err(Error::unavailable(format!("Druid's SQL does not know `{name}` yet")));
+                }
+                Some(_) => tokio::time::sleep(pause(started)).await,
+            }
+        }
     }
 
     /// The served figures of each version's chunk, for that version's fields.

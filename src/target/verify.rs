@@ -12,6 +12,7 @@ use crate::version::{Staged, Version};
 /// A segment that is moving between servers can be missing from one answer, so a mismatch must repeat.
 const MISMATCHES_TO_BELIEVE: u32 = 3;
 const BETWEEN_MISMATCHES: Duration = Duration::from_millis(500);
+const PAUSE_PER_CHUNK: Duration = Duration::from_millis(2);
 /// How often to look whether compaction has replaced the segments being waited for.
 const BETWEEN_LISTINGS: Duration = Duration::from_secs(3);
 
@@ -77,7 +78,8 @@ impl Target {
             if waiting.values().any(|waiting| waiting.mismatches > 0) {
                 tokio::time::sleep(BETWEEN_MISMATCHES).await;
             } else if !waiting.is_empty() {
-                tokio::time::sleep(pause(started)).await;
+                // Asking about many segments takes processor time from loading them.
+                tokio::time::sleep(pause(started).max(PAUSE_PER_CHUNK * waiting.len().min(1000) as u32)).await;
             }
         }
         for (chunk, Waiting { segments, .. }) in waiting {

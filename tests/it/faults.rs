@@ -167,8 +167,8 @@ fn uploads_have_equal_parts_and_survive_lost_replies() {
     assert_eq!([size(1), size(2), size(4)], [Some(8 << 20), Some(8 << 20), None]);
     assert_eq!(
         s3_keys("stage", &format!("tests/{}/ledger/", scene.name)).len(),
-        3,
-        "one record each for the plan, the task and the outcome"
+        4,
+        "one record each for the columns, the plan, the task and the outcome"
     );
 }
 

@@ -166,6 +166,7 @@ fn check(kind: Kind, seed: u64) -> (Scene, Vec<Row>) {
             arrived.insert(number, changes);
         }
         let options = Options {
+            allow_schema_change: false,
             memory: [2 << 10, 16 << 10, 1 << 30][random.usize(..3)],
             now: None,
             force: false,

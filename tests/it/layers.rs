@@ -6,9 +6,12 @@ use crate::support::files_under;
 const LAYERS: [&[&str]; 5] = [
     &["cli", "service"],
     &["run"],
-    &["ledger", "merge", "shape", "source", "stage", "target"],
+    &["ledger", "merge", "shape", "source", "stage", "superset", "target"],
     &["druid", "format", "segment", "spill", "store", "transform"],
-    &["error", "figures", "interval", "job", "part", "progress", "query", "schema", "stop", "threads", "version"],
+    &[
+        "error", "figures", "interval", "job", "part", "progress", "query", "schema", "stop", "threads", "version",
+        "web",
+    ],
 ];
 const STEPS: usize = 2;
 

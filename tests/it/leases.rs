@@ -8,7 +8,9 @@ use segmill::version::{Cause, Version};
 
 use crate::staging::{open, stage_hour};
 use crate::support::proxy::{Fault, Proxy, stall};
-use crate::support::{ENGINES, FIRST_PRICES, HOUR, RUNTIME, Ran, Scene, druid, s3_keys, signal, url, wait_until};
+use crate::support::{
+    ENGINES, ENVIRONMENT, FIRST_PRICES, HOUR, RUNTIME, Ran, Scene, druid, s3_keys, signal, url, wait_until,
+};
 
 const SUBMIT: &str = "POST /druid/indexer/v1/task";
 
@@ -155,7 +157,7 @@ fn a_cut_connection_and_a_full_disk_lose_nothing() {
         .args(["-c", "trap '' XFSZ; ulimit -f 64; exec \"$@\"", "sh"])
         .arg(segmill.get_program())
         .args(segmill.get_args());
-    limited.envs(segmill.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    limited.envs(ENVIRONMENT);
     Ran::from(limited.output().unwrap()).fails(4, &["cannot spill to", "Nothing was published"]);
 
     scene.job = job(100.0);

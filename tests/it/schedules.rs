@@ -103,18 +103,9 @@ fn a_backfill_goes_on_past_a_bad_chunk_and_resumes() {
     let count = |outcome: &str| outcomes.matches(&format!("\"{outcome}\"")).count();
     assert_eq!(["expired", "empty", "failed", "loaded"].map(count), [2, 1, 1, 16]);
 
-    let drawn = scene
-        .command("status", &[])
-        .get_args()
-        .filter(|&word| word != "--json")
-        .map(ToOwned::to_owned)
-        .collect::<Vec<_>>();
-    let drawn = std::process::Command::new(env!("CARGO_BIN_EXE_segmill"))
-        .args(drawn)
-        .args(["--now", "2026-03-01T22:30"])
-        .output()
-        .unwrap();
-    let drawn = String::from_utf8(drawn.stdout).unwrap();
+    let drawn =
+        String::from_utf8(scene.bare(&["status", "job.toml", "--now", "2026-03-01T22:30"]).output().unwrap().stdout)
+            .unwrap();
     assert!(
         drawn.contains("Sun 2026-03-01 xx xx ██ ██ ██ ██ ██ -- ██ ██ !! ██ ██ ██ ██ ██ ██ ██ ██ ██ .. ..\n"),
         "{drawn}"

@@ -18,13 +18,7 @@ struct Served {
 }
 
 fn command(scene: &Scene, flags: &[&str]) -> Command {
-    let (mut serve, model) = (Command::new(env!("CARGO_BIN_EXE_segmill")), scene.command("status", &[]));
-    serve
-        .arg("serve")
-        .arg(scene.folder.path())
-        .args(flags)
-        .envs(model.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    serve
+    scene.bare(&[&["serve", "."], flags].concat())
 }
 
 impl Served {

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{HOUR, Ran, Scene, stack, url};
+use crate::support::{ENVIRONMENT, HOUR, Ran, Scene, stack, url};
 
 fn half(scene: &Scene, command: &str, run: &str, more: &[&str]) -> Ran {
     scene.run(command, &[&["--interval", HOUR, "--run", run], more].concat())
@@ -42,7 +42,7 @@ fn airflow_gives_the_digest_of_a_single_run_and_does_not_retry_bad_data() {
     let airflow = |arguments: &[&str]| {
         let output = Command::new(format!("{programs}/airflow"))
             .args(arguments)
-            .envs(segmill.get_envs().filter_map(|(name, value)| Some((name, value?))))
+            .envs(ENVIRONMENT)
             .envs([("AIRFLOW_HOME", scene.path("airflow")), ("SEGMILL_JOB", scene.path("job.toml"))])
             .env("AIRFLOW__CORE__DAGS_FOLDER", concat!(env!("CARGO_MANIFEST_DIR"), "/examples/airflow"))
             .envs([

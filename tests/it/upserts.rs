@@ -237,7 +237,7 @@ fn rows_of_another_loader_must_be_adopted_first() {
     scene.upsert().fails(2, &["was built with key [sku string]", "new datasource"]);
     scene.job = job.replace("(8,2)", "(8,3)");
     scene.write("in/d.csv", at("at,sku,price\n@10:30,milk,2"));
-    scene.upsert().fails(2, &["`price_e2`", "would lose it"]);
+    scene.upsert().fails(2, &["`price`", "--allow-schema-change"]);
 }
 
 #[test]

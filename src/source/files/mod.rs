@@ -1,6 +1,7 @@
 //! CSV, newline-JSON and Parquet files, plain or gzip, in a folder or on S3. The content tells which, not the name.
 
 mod csv;
+mod describe;
 mod dialect;
 mod json;
 mod parquet;
@@ -21,6 +22,8 @@ use crate::job::{Files, Job};
 use crate::schema::{Column, Schema, Type};
 use crate::store::{Object, Store};
 use crate::transform::{Pinner, Tally, Window};
+
+pub use describe::describe;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -48,6 +51,10 @@ pub fn list_files(files: &Files) -> Result<Vec<SourceFile>> {
     let file =
         |object| SourceFile { object, store: store.clone(), runtime: runtime.clone(), content_hash: Arc::default() };
     Ok(objects.into_iter().map(file).collect())
+}
+
+fn no_match(options: &Files) -> Error {
+    Error::usage(format!("no file matches `{}`; a relative path starts at the job's folder", options.written))
 }
 
 impl SourceFile {
@@ -104,12 +111,7 @@ impl Queue {
     pub(super) fn open(options: &Files, job: &Job, request: &Request) -> Result<Self> {
         let files = match request.scope {
             Scope::Files(files) => files.to_vec(),
-            _ => Some(list_files(options)?).filter(|files| !files.is_empty()).ok_or_else(|| {
-                Error::usage(format!(
-                    "no file matches `{}`; a relative path starts at the job's folder",
-                    options.written
-                ))
-            })?,
+            _ => Some(list_files(options)?).filter(|files| !files.is_empty()).ok_or_else(|| no_match(options))?,
         };
         let waiting = Mutex::new(files.into_iter().rev().map(Task::File).collect());
         Ok(Self { options: options.clone(), window: request.window(), key: job.key.clone(), waiting })
@@ -137,7 +139,7 @@ impl Queue {
                     drop(waiting);
                     opened.read(*group, &mut rows)?;
                 }
-                Task::File(_) => match self.sniff(file)? {
+                Task::File(_) => match sniff(file, &self.options)? {
                     Content::Text(text) => {
                         drop(waiting);
                         rows.read_text(text)?;
@@ -153,29 +155,29 @@ impl Queue {
             tally.add(rows.pinner.into_tally());
         }
     }
+}
 
-    fn sniff(&self, file: &SourceFile) -> Result<Content> {
-        let failed = |error| file.unreadable(error);
-        let mut plain = BufReader::new(file.open()?);
-        let mut content: Box<dyn BufRead> = match plain.fill_buf().map_err(failed)? {
-            [b'P', b'A', b'R', b'1', ..] => return Ok(Content::Parquet(plain.into_inner())),
-            [0x1f, 0x8b, ..] => Box::new(BufReader::new(MultiGzDecoder::new(plain))),
-            _ => Box::new(plain),
-        };
-        match content.fill_buf().map_err(failed)? {
-            [b'P', b'A', b'R', b'1', ..] => {
-                let mut copy = tempfile::tempfile().map_err(Error::unavailable)?;
-                io::copy(&mut content, &mut copy).map_err(failed)?;
-                Ok(Content::Parquet(copy))
-            }
-            [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
-                Err(file.unreadable("it is a workbook or a zip; save it as CSV"))
-            }
-            _ => {
-                let mut decoder = DecodeReaderBytesBuilder::new();
-                decoder.encoding(self.options.encoding).bom_override(true).utf8_passthru(true).strip_bom(true);
-                Ok(Content::Text(Box::new(decoder.build(content))))
-            }
+fn sniff(file: &SourceFile, options: &Files) -> Result<Content> {
+    let failed = |error| file.unreadable(error);
+    let mut plain = BufReader::new(file.open()?);
+    let mut content: Box<dyn BufRead> = match plain.fill_buf().map_err(failed)? {
+        [b'P', b'A', b'R', b'1', ..] => return Ok(Content::Parquet(plain.into_inner())),
+        [0x1f, 0x8b, ..] => Box::new(BufReader::new(MultiGzDecoder::new(plain))),
+        _ => Box::new(plain),
+    };
+    match content.fill_buf().map_err(failed)? {
+        [b'P', b'A', b'R', b'1', ..] => {
+            let mut copy = tempfile::tempfile().map_err(Error::unavailable)?;
+            io::copy(&mut content, &mut copy).map_err(failed)?;
+            Ok(Content::Parquet(copy))
+        }
+        [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
+            Err(file.unreadable("it is a workbook or a zip; save it as CSV"))
+        }
+        _ => {
+            let mut decoder = DecodeReaderBytesBuilder::new();
+            decoder.encoding(options.encoding).bom_override(true).utf8_passthru(true).strip_bom(true);
+            Ok(Content::Text(Box::new(decoder.build(content))))
         }
     }
 }

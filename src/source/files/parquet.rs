@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use polars_arrow::datatypes::{ArrowDataType, Field, TimeUnit};
+use polars_arrow::datatypes::{ArrowDataType, ArrowSchema, Field, TimeUnit};
 use polars_parquet::read::schema::{SchemaInferenceOptions, parquet_to_arrow_schema_with_options};
 use polars_parquet::read::{FileMetadata, read_metadata};
 
-use super::Rows;
+use super::{Rows, SourceFile};
 use crate::error::Result;
 use crate::format::parquet::decode;
 use crate::part::even_ranges;
@@ -21,12 +21,17 @@ pub struct Opened {
     fields: Vec<Option<Field>>,
 }
 
+pub fn read_schema(handle: &mut File, file: &SourceFile) -> Result<(FileMetadata, ArrowSchema)> {
+    let metadata = read_metadata(handle).map_err(|error| file.unreadable(error))?;
+    // Nanoseconds would not reach the year 9999, which often stands for "no end".
+    let options = SchemaInferenceOptions { int96_coerce_to_timeunit: TimeUnit::Microsecond };
+    let schema = parquet_to_arrow_schema_with_options(metadata.schema().fields(), &Some(options));
+    Ok((metadata, schema))
+}
+
 impl Opened {
     pub fn new(mut file: File, rows: &Rows) -> Result<Self> {
-        let metadata = read_metadata(&mut file).map_err(|error| rows.file.unreadable(error))?;
-        // Nanoseconds would not reach the year 9999, which often stands for "no end".
-        let options = SchemaInferenceOptions { int96_coerce_to_timeunit: TimeUnit::Microsecond };
-        let schema = parquet_to_arrow_schema_with_options(metadata.schema().fields(), &Some(options));
+        let (metadata, schema) = read_schema(&mut file, rows.file)?;
         let names: Vec<&str> = schema.iter_names().map(|name| name.as_str()).collect();
         let positions = rows.find_columns(&names)?;
         rows.require(|column| positions[column].is_some(), &names, false)?;

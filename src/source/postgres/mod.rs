@@ -1,18 +1,19 @@
 //! PostgreSQL: binary COPY, on parallel read-only connections that share one snapshot.
 
 mod bundle;
+mod describe;
 mod plan;
 mod session;
-mod tls;
 mod wire;
 
 use futures::TryStreamExt;
 
 use super::{Batch, Connection, Opened, Request, Sink};
 use crate::error::{Error, Result};
-use crate::job::{Postgres, Sql};
+use crate::job::{Server, Sql};
 use crate::threads;
 use crate::transform::Pinner;
+pub use describe::describe;
 pub use plan::literal;
 pub use session::Session;
 use session::failure;
@@ -25,11 +26,11 @@ struct Reader {
     wires: Vec<Wire>,
 }
 
-pub fn open(database: &Postgres, source: &Sql, request: &Request) -> Result<Opened> {
+pub fn open(database: &Server, source: &Sql, request: &Request) -> Result<Opened> {
     connect(database, source, request).map_err(|error| error.context(format!("database `{}`", database.name)))
 }
 
-fn connect(database: &Postgres, source: &Sql, request: &Request) -> Result<Opened> {
+fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened> {
     let cap = if request.hooks.prepares() { 1 } else { database.connections.map_or_else(threads::count, usize::from) };
     // Planning waits for a table's writer, so it may end on a snapshot from before that writer's TRUNCATE.
     let mut tries = 1..SNAPSHOT_TRIES;

@@ -1,18 +1,16 @@
 //! Turns a job's source into COPY statements that can run side by side.
 
-use chrono::{DateTime, Offset, TimeZone};
-use chrono_tz::Tz;
 use tokio_postgres::Client;
 
 use super::session::failure;
 use super::wire::Wire;
 use crate::error::{Error, Result};
-use crate::interval::{Interval, iso};
 use crate::job::{Relation, Share, Sql};
 use crate::schema::{Schema, TimeFormat, Type};
+use crate::source::filter::{Clock, TimeFilter};
 use crate::source::sql;
 use crate::source::{Request, Scope, Statement};
-use crate::transform::{Cell, LONGEST_DAY, Window};
+use crate::transform::{Cell, Window};
 
 /// A table under 8 MiB is read before another connection could help.
 const LEAST_PAGES_TO_SPLIT: i64 = 1024;
@@ -49,13 +47,14 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
         Relation::Table(_) => Table::describe(client, from, time_name).await?,
         Relation::Query(_) => Table::default(),
     };
-    let filter = Clock::of(wires[0], &request.schema).filter(|_| request.is_timed()).map(|clock| TimeFilter {
+    let filter = clock(wires[0], &request.schema).map(|clock| TimeFilter {
         column: sql::quote(time_name),
         clock,
         nullable: !table.time_not_null,
+        is_date: matches!(wires[0], Wire::Date),
     });
-    let conditions = |slices| match (&filter, *window, &request.scope) {
-        (_, _, Scope::Keys { column, values }) => key_filter(
+    let conditions = |slices| match (&filter, &request.scope) {
+        (_, Scope::Keys { column, values }) => key_filter(
             &sql::quote(names[positions[*column]]),
             request.schema.columns[*column].pinned,
             wires[*column],
@@ -63,10 +62,7 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
         )
         .into_iter()
         .collect(),
-        (Some(filter), Window::Filter(interval), _) => filter.slices(interval, slices),
-        (Some(filter), Window::Since(since), _) if since > Interval::ALL.start => {
-            vec![filter.since(if matches!(wires[0], Wire::Date) { since - LONGEST_DAY } else { since })]
-        }
+        (Some(filter), _) => filter.conditions(*window, slices),
         _ => Vec::new(),
     };
     let is_narrowed = !conditions(1).is_empty();
@@ -106,7 +102,7 @@ pub fn literal(instant: i64) -> String {
 }
 
 /// Reads a name as SQL would, or failing that exactly as it is written. The result is safe to put in a statement.
-async fn resolve_table(client: &Client, name: &str) -> Result<String> {
+pub async fn resolve_table(client: &Client, name: &str) -> Result<String> {
     let exact = name.split('.').map(sql::quote).collect::<Vec<_>>().join(".");
     let is_sql = name.contains('"') || name.chars().all(|c| c.is_alphanumeric() || "_.$".contains(c));
     let query = "SELECT coalesce(to_regclass($1), to_regclass($2))::text";
@@ -176,76 +172,11 @@ fn key_filter(column: &str, pinned: Type, wire: Wire, values: &[Cell]) -> Option
     (!values.is_empty()).then(|| format!("({column}{cast} IN ({list}){or_null})"))
 }
 
-/// How a time column counts, for those that the database can compare.
-#[derive(Clone, Copy)]
-enum Clock {
-    Instant,
-    Local(Tz),
-    Epoch { unit_micros: i64 },
-}
-
-impl Clock {
-    fn of(wire: Wire, schema: &Schema) -> Option<Self> {
-        match (wire, &schema.columns[0].format) {
-            (Wire::TimestampTz, _) => Some(Self::Instant),
-            (Wire::Timestamp | Wire::Date, _) => Some(Self::Local(schema.zone)),
-            (Wire::Int4 | Wire::Int8, Some(TimeFormat::Epoch { unit_micros })) => {
-                Some(Self::Epoch { unit_micros: *unit_micros })
-            }
-            _ => None,
-        }
-    }
-
-    /// The interval on this clock. Where the clocks change at a bound, it takes in the doubtful times, which are then refused.
-    fn bounds(self, interval: Interval) -> Interval {
-        let Self::Local(zone) = self else { return interval };
-        let readings = |bound: i64| {
-            [bound - 1, bound].map(|instant| {
-                let utc = DateTime::from_timestamp_millis(instant).unwrap_or_default().naive_utc();
-                bound + i64::from(zone.offset_from_utc_datetime(&utc).fix().local_minus_utc()) * 1000
-            })
-        };
-        let ([a, b], [c, d]) = (readings(interval.start), readings(interval.end));
-        Interval { start: a.min(b), end: c.max(d) }
-    }
-
-    fn literal(self, millis: i64) -> String {
-        match self {
-            Self::Instant => format!("TIMESTAMPTZ '{}'", iso(millis)),
-            Self::Local(_) => format!("TIMESTAMP '{}'", iso(millis).trim_end_matches('Z')),
-            Self::Epoch { unit_micros } => (millis * 1000 / unit_micros).to_string(),
-        }
-    }
-}
-
-struct TimeFilter {
-    column: String,
-    clock: Clock,
-    nullable: bool,
-}
-
-impl TimeFilter {
-    fn since(&self, since: i64) -> String {
-        let Self { column, clock, .. } = self;
-        // An hour's margin covers a change of the clocks; pinning then filters exactly.
-        let margin = if matches!(clock, Clock::Local(zone) if *zone != Tz::UTC) { 3_600_000 } else { 0 };
-        let start = clock.literal(clock.bounds(Interval { start: since, end: since }).start - margin);
-        if self.nullable {
-            format!("({column} >= {start} OR {column} IS NULL)")
-        } else {
-            format!("{column} >= {start}")
-        }
-    }
-
-    /// Conditions that share out the interval. The first also takes the rows with no time, so that they can be counted.
-    fn slices(&self, interval: Interval, count: usize) -> Vec<String> {
-        let Self { column, clock, nullable } = self;
-        let bounds = clock.bounds(interval);
-        let cut = |slice: usize| clock.literal(bounds.start + bounds.length() * slice as i64 / count as i64);
-        let condition = |slice| {
-            let range = format!("{column} >= {} AND {column} < {}", cut(slice), cut(slice + 1));
-            if *nullable && slice == 0 { format!("({range} OR {column} IS NULL)") } else { range }
-        };
-        (0..count).map(condition).collect()
+fn clock(wire: Wire, schema: &Schema) -> Option<Clock> {
+    match (wire, &schema.columns[0].format) {
+        (Wire::TimestampTz, _) => Some(Clock::Instant),
+        (Wire::Timestamp | Wire::Date, _) => Some(Clock::Local(schema.zone)),
+        (Wire::Int4 | Wire::Int8, &Some(TimeFormat::Epoch { unit_micros })) => Some(Clock::Epoch { unit_micros }),
+        _ => None,
     }
 }

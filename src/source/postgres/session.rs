@@ -12,10 +12,10 @@ use tokio_postgres::{Client, Config};
 
 use super::bundle::Bundler;
 use super::literal;
-use super::tls::TlsOptions;
 use crate::error::{Error, Result, with_causes};
-use crate::job::Postgres;
+use crate::job::Server;
 use crate::source::hooks::Hooks;
+use crate::source::tls::TlsOptions;
 
 pub struct Session {
     pub client: Client,
@@ -24,16 +24,16 @@ pub struct Session {
     /// The socket is read on the thread that decodes it, which saves a hand-over for every few rows.
     runtime: Runtime,
     /// Set once its `after` hook is owed.
-    hooks: Option<(Hooks, Postgres)>,
+    hooks: Option<(Hooks, Server)>,
     zone: Tz,
 }
 
 impl Session {
-    pub fn connect(database: &Postgres, zone: Tz) -> Result<Self> {
+    pub fn connect(database: &Server, zone: Tz) -> Result<Self> {
         Self::try_connecting(database, zone, 3)
     }
 
-    fn try_connecting(database: &Postgres, zone: Tz, tries: usize) -> Result<Self> {
+    fn try_connecting(database: &Server, zone: Tz, tries: usize) -> Result<Self> {
         let (url, tls) = TlsOptions::take_from(database.url.expose_secret(), &database.folder)?;
         let mut config: Config = url.parse().map_err(|error| Error::usage(with_causes(&error)))?;
         config.ssl_mode(tls.mode()).keepalives_idle(Duration::from_mins(1));
@@ -73,7 +73,7 @@ impl Session {
     }
 
     /// Runs the `before` hook, and takes a new snapshot.
-    pub fn begin(database: &Postgres, zone: Tz, hooks: &Hooks) -> Result<Self> {
+    pub fn begin(database: &Server, zone: Tz, hooks: &Hooks) -> Result<Self> {
         let mut session = Self::connect(database, zone)?;
         session.hooks = Some((hooks.clone(), database.clone()));
         hooks.run_before(literal, |sql| session.execute(sql))?;
@@ -85,7 +85,7 @@ impl Session {
         session.read_only("").map(|()| session)
     }
 
-    pub fn join(database: &Postgres, zone: Tz, snapshot: &str) -> Result<Self> {
+    pub fn join(database: &Server, zone: Tz, snapshot: &str) -> Result<Self> {
         let session = Self::try_connecting(database, zone, 0)?;
         session.read_only(&format!("SET TRANSACTION SNAPSHOT '{}';", snapshot.replace('\'', "''"))).map(|()| session)
     }

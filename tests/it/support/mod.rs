@@ -16,6 +16,9 @@ pub const HOUR: &str = "2026-03-01T10";
 pub const HOUR_MILLIS: i64 = 1_772_359_200_000;
 pub const ENGINES: [&str; 2] = ["indexer", "direct"];
 
+pub const ENVIRONMENT: [(&str, &str); 3] =
+    [("AWS_ACCESS_KEY_ID", "devkey"), ("AWS_SECRET_ACCESS_KEY", "devsecret"), ("AWS_EC2_METADATA_DISABLED", "true")];
+
 pub static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
 
 pub fn port(base: u16) -> u16 {
@@ -52,6 +55,20 @@ pub fn postgres(sql: &str) -> Vec<Vec<Option<String>>> {
             _ => None,
         };
         client.simple_query(sql).await.unwrap().into_iter().filter_map(row).collect()
+    })
+}
+
+pub fn mysql_url() -> String {
+    format!("mysql://root@127.0.0.1:{}/shop", port(13306))
+}
+
+pub fn mysql(sql: &str) {
+    use mysql_async::prelude::Queryable;
+    RUNTIME.block_on(async {
+        let mut connection = mysql_async::Conn::from_url(mysql_url()).await.unwrap();
+        for statement in ["SET time_zone = '+00:00', sql_mode = ''"].into_iter().chain(sql.split(';')) {
+            connection.query_drop(statement).await.unwrap();
+        }
     })
 }
 
@@ -173,6 +190,11 @@ impl Scene {
         Self::new(&job.replace("\"shop\"", "\"pg\"").replace("\"sample\"", "\"lite\""))
     }
 
+    /// Adds the database `my`.
+    pub fn with_mysql(self, options: &str) -> Self {
+        Self { postgres: format!("{}\n[databases.my]\nurl = '{}{options}'", self.postgres, mysql_url()), ..self }
+    }
+
     /// Gives the scene a PostgreSQL schema of its own, in which [`Self::pg`] and the job work.
     pub fn with_postgres(self) -> Self {
         postgres(&format!("CREATE SCHEMA {}", self.name));
@@ -239,13 +261,14 @@ impl Scene {
     }
 
     pub fn command(&self, command: &str, arguments: &[&str]) -> Command {
+        self.bare(&[&[command, self.path("job.toml").to_str().unwrap(), "--json"], arguments].concat())
+    }
+
+    /// For a command that does not take the job first. It runs in the scene's folder.
+    pub fn bare(&self, arguments: &[&str]) -> Command {
+        self.save();
         let mut segmill = Command::new(env!("CARGO_BIN_EXE_segmill"));
-        segmill.arg(command).arg(self.save()).arg("--json").args(arguments).env_remove("SEGMILL_CONFIG");
-        segmill.envs([
-            ("AWS_ACCESS_KEY_ID", "devkey"),
-            ("AWS_SECRET_ACCESS_KEY", "devsecret"),
-            ("AWS_EC2_METADATA_DISABLED", "true"),
-        ]);
+        segmill.args(arguments).current_dir(self.folder.path()).env_remove("SEGMILL_CONFIG").envs(ENVIRONMENT);
         segmill
     }
 

@@ -14,6 +14,7 @@ pub struct Seen {
     /// The method and the path, with its query.
     pub line: String,
     pub body: bytes::Bytes,
+    pub authorization: Option<String>,
     /// The name of its conditional header.
     pub condition: Option<&'static str>,
 }
@@ -56,6 +57,7 @@ impl Proxy {
             let request = Seen {
                 line: format!("{} {}", head.method, head.uri),
                 body,
+                authorization: head.headers.get("authorization").map(|value| value.to_str().unwrap().to_owned()),
                 condition: ["if-match", "if-none-match"].into_iter().find(|&name| head.headers.contains_key(name)),
             };
             log.lock().unwrap().push(request.clone());

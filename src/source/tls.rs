@@ -1,8 +1,9 @@
-//! libpq's `sslmode` and certificate options, which tokio-postgres knows only in part.
+//! The TLS options of a database's URL, as libpq or MySQL's client spells them. The drivers know them only in part.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use mysql_async::{ClientIdentity, SslOpts};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
@@ -43,17 +44,19 @@ impl TlsOptions {
         let (mut options, mut kept, mut system_roots) = (Self::default(), Vec::new(), false);
         for pair in query.split('&') {
             let Some((name, value)) = form_urlencoded::parse(pair.as_bytes()).next() else { continue };
+            let name = name.replace('-', "");
+            let value = if name == "sslmode" { value.to_lowercase().replace('_', "-").into() } else { value };
             match (&*name, &*value) {
-                ("sslmode", "disable") => options.mode = Mode::Disable,
-                ("sslmode", "allow" | "prefer") => options.mode = Mode::Prefer,
-                ("sslmode", "require") => options.mode = Mode::Require,
+                ("sslmode", "disable" | "disabled") => options.mode = Mode::Disable,
+                ("sslmode", "allow" | "prefer" | "preferred") => options.mode = Mode::Prefer,
+                ("sslmode", "require" | "required") => options.mode = Mode::Require,
                 ("sslmode", "verify-ca") => options.mode = Mode::VerifyCa,
-                ("sslmode", "verify-full") => options.mode = Mode::VerifyFull,
+                ("sslmode", "verify-full" | "verify-identity") => options.mode = Mode::VerifyFull,
                 ("sslmode", _) => {
                     return Err(Error::usage("sslmode is disable, prefer, require, verify-ca or verify-full"));
                 }
                 ("sslrootcert", "system") => system_roots = true,
-                ("sslrootcert", path) => options.root = Some(folder.join(path)),
+                ("sslrootcert" | "sslca", path) => options.root = Some(folder.join(path)),
                 ("sslcert", path) => options.certificate = Some(folder.join(path)),
                 ("sslkey", path) => options.key = Some(folder.join(path)),
                 _ => kept.push(pair),
@@ -72,6 +75,22 @@ impl TlsOptions {
             Mode::Prefer => SslMode::Prefer,
             _ => SslMode::Require,
         }
+    }
+
+    /// None for a connection without TLS.
+    pub fn for_mysql(&self) -> Option<SslOpts> {
+        let identity = self
+            .certificate
+            .clone()
+            .zip(self.key.clone())
+            .map(|(certificate, key)| ClientIdentity::new(certificate.into(), key.into()));
+        let options = SslOpts::default()
+            .with_client_identity(identity)
+            .with_root_certs(self.root.iter().map(|root| root.clone().into()).collect())
+            .with_disable_built_in_roots(self.root.is_some())
+            .with_danger_accept_invalid_certs(self.root.is_none() && self.mode < Mode::VerifyCa)
+            .with_danger_skip_domain_validation(self.mode < Mode::VerifyFull);
+        (self.mode != Mode::Disable).then_some(options)
     }
 
     pub fn connector(&self) -> Result<MakeRustlsConnect> {

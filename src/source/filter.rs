@@ -1,0 +1,84 @@
+//! Conditions on a time column, for the databases that can compare times.
+
+use chrono::{DateTime, Offset, TimeZone};
+use chrono_tz::Tz;
+
+use crate::interval::{Interval, iso};
+use crate::transform::{LONGEST_DAY, Window};
+
+/// How a time column counts, for those that the database can compare.
+#[derive(Clone, Copy)]
+pub enum Clock {
+    Instant,
+    Local(Tz),
+    Epoch { unit_micros: i64 },
+}
+
+impl Clock {
+    /// What this clock shows at an instant.
+    pub fn reading(self, instant: i64) -> i64 {
+        let Self::Local(zone) = self else { return instant };
+        let utc = DateTime::from_timestamp_millis(instant).unwrap_or_default().naive_utc();
+        instant + i64::from(zone.offset_from_utc_datetime(&utc).fix().local_minus_utc()) * 1000
+    }
+
+    /// The interval on this clock. Where the clocks change at a bound, it takes in the doubtful times, which are then refused.
+    fn bounds(self, interval: Interval) -> Interval {
+        let readings = |bound: i64| [self.reading(bound - 1) + 1, self.reading(bound)];
+        let ([a, b], [c, d]) = (readings(interval.start), readings(interval.end));
+        Interval { start: a.min(b), end: c.max(d) }
+    }
+
+    pub fn literal(self, millis: i64) -> String {
+        match self {
+            Self::Instant => format!("TIMESTAMPTZ '{}'", iso(millis)),
+            Self::Local(_) => format!("TIMESTAMP '{}'", iso(millis).trim_end_matches('Z')),
+            Self::Epoch { unit_micros } => (millis * 1000 / unit_micros).to_string(),
+        }
+    }
+}
+
+pub struct TimeFilter {
+    pub column: String,
+    pub clock: Clock,
+    pub nullable: bool,
+    /// A change that is stamped with only its day may have come at any time of that day.
+    pub is_date: bool,
+}
+
+impl TimeFilter {
+    /// So many conditions that share out the window's rows, or fewer. With none, every row is read.
+    pub fn conditions(&self, window: Window, count: usize) -> Vec<String> {
+        match window {
+            Window::Filter(interval) => self.slices(interval, count),
+            Window::Since(since) if since > Interval::ALL.start => {
+                vec![self.since(if self.is_date { since - LONGEST_DAY } else { since })]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn since(&self, since: i64) -> String {
+        let Self { column, clock, .. } = self;
+        // An hour's margin covers a change of the clocks; pinning then filters exactly.
+        let margin = if matches!(clock, Clock::Local(zone) if *zone != Tz::UTC) { 3_600_000 } else { 0 };
+        let start = clock.literal(clock.bounds(Interval { start: since, end: since }).start - margin);
+        if self.nullable {
+            format!("({column} >= {start} OR {column} IS NULL)")
+        } else {
+            format!("{column} >= {start}")
+        }
+    }
+
+    /// Conditions that share out the interval. The first also takes the rows with no time, so that they can be counted.
+    fn slices(&self, interval: Interval, count: usize) -> Vec<String> {
+        let Self { column, clock, nullable, .. } = self;
+        let bounds = clock.bounds(interval);
+        let cut = |slice: usize| clock.literal(bounds.start + bounds.length() * slice as i64 / count as i64);
+        let condition = |slice| {
+            let range = format!("{column} >= {} AND {column} < {}", cut(slice), cut(slice + 1));
+            if *nullable && slice == 0 { format!("({range} OR {column} IS NULL)") } else { range }
+        };
+        (0..count).map(condition).collect()
+    }
+}

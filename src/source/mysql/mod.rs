@@ -1,0 +1,131 @@
+//! MySQL and MariaDB: one connection, streaming from one read-only snapshot.
+
+mod session;
+mod values;
+
+use chrono_tz::Tz;
+use mysql_async::consts::{ColumnFlags, ColumnType};
+use mysql_async::prelude::Queryable;
+use mysql_async::{Column, Row};
+
+use super::filter::{Clock, TimeFilter};
+use super::{Batch, Connection, Described, Opened, Request, Sink, Statement, sql};
+use crate::error::Result;
+use crate::job::{Relation, Server, Sql};
+use crate::schema::TimeFormat;
+use crate::transform::{Pinner, Window};
+pub use session::Session;
+use session::failure;
+use values::{declared_type, scalar};
+
+pub fn open(database: &Server, source: &Sql, request: &Request) -> Result<Opened> {
+    connect(database, source, request).map_err(|error| error.context(format!("database `{}`", database.name)))
+}
+
+fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened> {
+    let mut session = Session::connect(database)?;
+    let settled_until = Some(session.begin(database, &request.hooks)?);
+    let sources = |clock: Clock| match &source.relation {
+        Relation::Table(table) => vec![(quote_table(table), request.window())],
+        Relation::Query(query) => {
+            let queries = sql::queries(query, request, |instant| bound(clock, instant));
+            queries.into_iter().map(|(query, window)| (sql::subquery(&query), window)).collect()
+        }
+    };
+    let described = columns(&mut session, &sources(UTC)[0].0)?;
+    let names: Vec<String> = described.iter().map(|column| column.name_str().into_owned()).collect();
+    let positions = sql::find_columns(request, &source.relation, &Vec::from_iter(names.iter().map(String::as_str)))?;
+    let selected = positions.iter().map(|&position| quote(&names[position])).collect::<Vec<_>>().join(", ");
+
+    let time = &described[positions[0]];
+    let clock = match (time.column_type(), &request.schema.columns[0].format) {
+        (ColumnType::MYSQL_TYPE_TIMESTAMP, _) => Some(UTC),
+        (ColumnType::MYSQL_TYPE_DATETIME | ColumnType::MYSQL_TYPE_DATE, _) => Some(Clock::Local(request.schema.zone)),
+        (ColumnType::MYSQL_TYPE_LONG | ColumnType::MYSQL_TYPE_LONGLONG, &Some(TimeFormat::Epoch { unit_micros })) => {
+            Some(Clock::Epoch { unit_micros })
+        }
+        _ => None,
+    };
+    let filter = clock.map(|clock| TimeFilter {
+        column: quote(&names[positions[0]]),
+        clock,
+        nullable: !time.flags().contains(ColumnFlags::NOT_NULL_FLAG),
+        is_date: time.column_type() == ColumnType::MYSQL_TYPE_DATE,
+    });
+    let statement = |(from, window): (String, Window)| {
+        let condition = filter
+            .iter()
+            .flat_map(|filter| filter.conditions(window, 1))
+            .map(|condition| format!(" WHERE {condition}"));
+        Statement { sql: format!("SELECT {selected} FROM {from}{}", String::from_iter(condition)), window }
+    };
+    // A DATETIME has no zone, so a query's bounds must be on the same clock as its times.
+    let statements =
+        sources(clock.filter(|_| request.schema.has_time).unwrap_or(UTC)).into_iter().map(statement).collect();
+    Ok(Opened { statements, connections: vec![Box::new(session)], settled_until, is_shared_out: false })
+}
+
+const UTC: Clock = Clock::Local(Tz::UTC);
+
+fn bound(clock: Clock, instant: i64) -> String {
+    format!("({})", clock.literal(clock.reading(instant)))
+}
+
+/// What `{{start}}` and `{{end}}` become in a hook.
+pub fn literal(instant: i64) -> String {
+    bound(UTC, instant)
+}
+
+pub fn describe(database: &Server, relation: &Relation) -> Result<Vec<Described>> {
+    let (from, is_table) = match relation {
+        Relation::Table(table) => (quote_table(table), true),
+        Relation::Query(query) => (sql::subquery(&sql::unbounded(query, literal)), false),
+    };
+    let describe = |column: &Column| Described {
+        name: column.name_str().into_owned(),
+        declared: Some(declared_type(column)),
+        is_key: is_table && column.flags().contains(ColumnFlags::PRI_KEY_FLAG),
+    };
+    Ok(columns(&mut Session::connect(database)?, &from)?.iter().map(describe).collect())
+}
+
+fn columns(Session { connection, runtime, .. }: &mut Session, from: &str) -> Result<Vec<Column>> {
+    Ok(runtime.block_on(connection.prep(format!("SELECT * FROM {from}"))).map_err(failure)?.columns().to_vec())
+}
+
+fn quote(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}
+
+fn quote_table(name: &str) -> String {
+    name.split('.').map(|step| quote(step.trim_matches('`'))).collect::<Vec<_>>().join(".")
+}
+
+impl Connection for Session {
+    /// A prepared statement's rows come in binary, so no double or time goes through text.
+    fn read(&mut self, sql: &str, pinner: &mut Pinner, sink: Sink) -> Result<()> {
+        let Self { connection, runtime, .. } = self;
+        let mut result = runtime.block_on(connection.exec_iter(sql, ())).map_err(failure)?;
+        let columns = result.columns().unwrap_or_default();
+        let (mut rows, mut has_ended) = (Vec::<Row>::new(), false);
+        while !has_ended {
+            let fill = async {
+                let mut bytes = 0;
+                while rows.len() < Pinner::FRAME_ROWS && bytes < Pinner::FRAME_BYTES {
+                    let Some(row) = result.next().await? else { return Ok(true) };
+                    bytes += values::bytes(&row);
+                    rows.push(row);
+                }
+                Ok(false)
+            };
+            has_ended = runtime.block_on(fill).map_err(failure)?;
+            let mut wanted = (0..rows.len()).collect();
+            for (position, column) in columns.iter().enumerate() {
+                pinner.take_values(position, &mut wanted, |row| Some(scalar(&rows[row][position], column)));
+            }
+            rows.clear();
+            sink(Batch::take(pinner)?)?;
+        }
+        Ok(())
+    }
+}

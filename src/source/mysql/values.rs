@@ -1,0 +1,80 @@
+//! What MySQL's values and types mean.
+
+use chrono::NaiveDate;
+use mysql_async::consts::{ColumnFlags, ColumnType::*};
+use mysql_async::{Column, Row, Value};
+
+use crate::schema::{DecimalForm, Type};
+use crate::transform::Scalar;
+
+const BINARY_CHARACTER_SET: u16 = 63;
+
+#[inline]
+pub fn scalar<'a>(value: &'a Value, column: &Column) -> Scalar<'a> {
+    let unsigned = |value: u64| value.try_into().map_or(Scalar::Decimal { units: value.into(), scale: 0 }, Scalar::Int);
+    match *value {
+        Value::NULL => Scalar::Null,
+        Value::Int(value) => Scalar::Int(value),
+        Value::UInt(value) => unsigned(value),
+        Value::Float(value) => Scalar::single(value),
+        Value::Double(value) => Scalar::Float(value),
+        Value::Bytes(ref bytes) => match column.column_type() {
+            MYSQL_TYPE_NEWDECIMAL | MYSQL_TYPE_DECIMAL => decimal(bytes),
+            MYSQL_TYPE_BIT => unsigned(bytes.iter().fold(0, |bits, &byte| bits << 8 | u64::from(byte))),
+            kind if kind != MYSQL_TYPE_JSON && column.character_set() == BINARY_CHARACTER_SET => Scalar::Bytes(bytes),
+            _ => Scalar::utf8(bytes),
+        },
+        Value::Date(year, month, day, hour, minute, second, micros) => {
+            let date = NaiveDate::from_ymd_opt(year.into(), month.into(), day.into()).filter(|_| year > 0);
+            let time = date.and_then(|date| date.and_hms_micro_opt(hour.into(), minute.into(), second.into(), micros));
+            match (time, column.column_type()) {
+                (None, _) => Scalar::Unusable { shown: "a zero date", why: "no calendar has such a day" },
+                (Some(time), MYSQL_TYPE_DATE) => Scalar::Date(time.date().to_epoch_days()),
+                (Some(time), MYSQL_TYPE_TIMESTAMP) => Scalar::Instant(time.and_utc().timestamp_micros()),
+                (Some(time), _) => Scalar::Local(time.and_utc().timestamp_micros()),
+            }
+        }
+        // As PostgreSQL writes a time of day. Nothing but a string can take it.
+        Value::Time(is_negative, days, hours, minutes, seconds, micros) => {
+            let (sign, hours) = (if is_negative { "-" } else { "" }, days * 24 + u32::from(hours));
+            Scalar::LongDecimal(format!("{sign}{hours:02}:{minutes:02}:{seconds:02}.{micros:06}").into())
+        }
+    }
+}
+
+/// The server sends a decimal as its digits.
+fn decimal(text: &[u8]) -> Scalar<'static> {
+    if text.len() > 18 {
+        return Scalar::LongDecimal(String::from_utf8_lossy(text).into());
+    }
+    let units =
+        text.iter().filter(|byte| byte.is_ascii_digit()).fold(0, |units, digit| units * 10 + i64::from(digit - b'0'));
+    let scale = text.iter().rev().position(|&byte| byte == b'.').unwrap_or(0) as u32;
+    Scalar::Decimal { units: if text.starts_with(b"-") { -units } else { units }.into(), scale }
+}
+
+pub fn bytes(row: &Row) -> usize {
+    (0..row.len()).map(|position| if let Value::Bytes(bytes) = &row[position] { bytes.len() } else { 8 }).sum()
+}
+
+/// The type that holds every value of the column.
+pub fn declared_type(column: &Column) -> Type {
+    let is_unsigned = column.flags().contains(ColumnFlags::UNSIGNED_FLAG);
+    match column.column_type() {
+        MYSQL_TYPE_LONGLONG if is_unsigned => Type::String,
+        MYSQL_TYPE_BIT if column.column_length() == 64 => Type::String,
+        // TINYINT(1) may hold 3.
+        MYSQL_TYPE_TINY | MYSQL_TYPE_SHORT | MYSQL_TYPE_INT24 | MYSQL_TYPE_LONG | MYSQL_TYPE_LONGLONG
+        | MYSQL_TYPE_YEAR | MYSQL_TYPE_BIT => Type::Long,
+        MYSQL_TYPE_FLOAT | MYSQL_TYPE_DOUBLE => Type::Double,
+        MYSQL_TYPE_NEWDECIMAL => {
+            let scale = u32::from(column.decimals());
+            // The length counts the sign and the point.
+            let precision = column.column_length() - u32::from(!is_unsigned) - u32::from(scale > 0);
+            if precision > 38 { Type::String } else { Type::Decimal { precision, scale, form: DecimalForm::Long } }
+        }
+        MYSQL_TYPE_TIMESTAMP | MYSQL_TYPE_DATETIME => Type::Timestamp,
+        MYSQL_TYPE_DATE => Type::Date,
+        _ => Type::String,
+    }
+}

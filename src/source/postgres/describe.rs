@@ -1,0 +1,57 @@
+//! The types and key that PostgreSQL declares.
+
+use tokio_postgres::Column;
+use tokio_postgres::types::Type as Declared;
+
+use super::plan::{literal, resolve_table};
+use super::session::{Session, failure};
+use super::wire::Wire;
+use crate::error::Result;
+use crate::job::{Relation, Server};
+use crate::schema::{DecimalForm, Type};
+use crate::source::{Described, sql};
+
+pub fn describe(database: &Server, relation: &Relation) -> Result<Vec<Described>> {
+    let session = Session::connect(database, chrono_tz::UTC)?;
+    session.run(async {
+        let client = &session.client;
+        let (from, key) = match relation {
+            Relation::Query(query) => (sql::subquery(&sql::unbounded(query, literal)), Vec::new()),
+            Relation::Table(name) => {
+                let table = resolve_table(client, name).await?;
+                let key = "SELECT a.attname::text FROM pg_index i JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = ANY (i.indkey)
+                           WHERE i.indrelid = to_regclass($1) AND i.indisprimary";
+                let key = client.query(key, &[&table]).await.map_err(failure)?;
+                (table, key.iter().map(|row| row.get::<_, String>(0)).collect())
+            }
+        };
+        let statement = client.prepare(&format!("SELECT * FROM {from}")).await.map_err(failure)?;
+        let describe = |column: &Column| Described {
+            name: column.name().to_owned(),
+            declared: declared_type(column),
+            is_key: key.iter().any(|name| name == column.name()),
+        };
+        Ok(statement.columns().iter().map(describe).collect())
+    })
+}
+
+fn declared_type(column: &Column) -> Option<Type> {
+    Some(match Wire::of(column.type_()).0 {
+        Wire::Bool => Type::Boolean,
+        Wire::Int2 | Wire::Int4 | Wire::Int8 => Type::Long,
+        Wire::Float4 | Wire::Float8 => Type::Double,
+        Wire::Numeric => {
+            let size =
+                u32::try_from(column.type_modifier() - 4).ok().filter(|_| *column.type_() == Declared::NUMERIC)?;
+            let (precision, scale) = (size >> 16, size & 0xffff);
+            (precision <= 38 && scale <= precision).then_some(Type::Decimal {
+                precision,
+                scale,
+                form: DecimalForm::Long,
+            })?
+        }
+        Wire::Text | Wire::Bytes => Type::String,
+        Wire::Date => Type::Date,
+        Wire::Timestamp | Wire::TimestampTz => Type::Timestamp,
+    })
+}
