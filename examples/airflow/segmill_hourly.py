@@ -14,6 +14,8 @@ from airflow.sdk.exceptions import AirflowFailException
 
 JOB = os.environ.get("SEGMILL_JOB", "/etc/segmill/quotes.toml")
 SHARDS = 3
+DELAY = timedelta(minutes=5)
+"""How long after its hour a row may still be committed."""
 WILL_FAIL_AGAIN = {2, 3}
 """The exit codes for a wrong job and for bad data."""
 
@@ -30,6 +32,11 @@ def segmill(command: str, *flags: str) -> None:
     run.check_returncode()
 
 
+def hour_has_settled() -> bool:
+    end = get_current_context()["data_interval_end"]
+    return end is not None and datetime.now(UTC) >= end + DELAY
+
+
 def stage(shard: int) -> None:
     segmill("stage", "--shard", f"{shard}/{SHARDS}")
 
@@ -42,8 +49,10 @@ with DAG(
     "segmill_hourly",
     # With a bare cron string, Airflow 3 gives each run an empty data interval.
     schedule=CronDataIntervalTimetable("0 * * * *", timezone="UTC"),
-    start_date=datetime(2026, 1, 1, tzinfo=UTC),
-    catchup=False,
+    start_date=datetime(2026, 1, 1, tzinfo=UTC),  # the first hour to load
+    catchup=True,
+    max_active_runs=4,
     default_args={"retries": 3, "retry_delay": timedelta(minutes=1)},
 ):
-    task(stage).expand(shard=list(range(1, SHARDS + 1))) >> task(publish)()
+    settled = task.sensor(mode="reschedule")(hour_has_settled)()
+    settled >> task(stage).expand(shard=list(range(1, SHARDS + 1))) >> task(publish)()

@@ -3,6 +3,7 @@
 import subprocess
 import tempfile
 import time
+from typing import Any
 
 import connectorx
 import pyarrow.parquet
@@ -45,7 +46,8 @@ def run_all(rows: int, repeats: int) -> None:
             (ingest(job, hour, [("unchanged", rows)], config) for _ in range(repeats)), key=lambda run: run.staging
         )
         theirs = []
-        for partitions in [{}, {"partition_on": "quote_id", "partition_num": 2}] * repeats:
+        ways: list[dict[str, Any]] = [{}, {"partition_on": "quote_id", "partition_num": 2}]
+        for partitions in ways * repeats:
             settle()
             started = time.monotonic()
             table = connectorx.read_sql(URL, "SELECT * FROM quotes", return_type="arrow", **partitions)

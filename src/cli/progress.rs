@@ -37,7 +37,7 @@ impl Display {
                 self.bar.set_position(done as u64);
                 if self.bar.is_hidden() {
                     let elapsed = self.bar.elapsed();
-                    let left = (done > 0).then(|| {
+                    let left = (0 < done && done < all).then(|| {
                         format!(", about {} left", HumanDuration(elapsed.mul_f64((all - done) as f64 / done as f64)))
                     });
                     eprintln!("{:7.2}s {done}/{all} chunks{}", elapsed.as_secs_f64(), left.unwrap_or_default());

@@ -1,12 +1,15 @@
 //! Loads many chunks, a batch at a time and the newest first. Chunks fail one by one.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use chrono::Utc;
 use tokio::sync::Semaphore;
+use tokio::task::block_in_place;
 
+use super::record::UNTOUCHED;
 use super::report::{Done, Report};
 use super::session::Session;
 use super::{Options, Run};
@@ -15,6 +18,7 @@ use crate::interval::Interval;
 use crate::job::Job;
 use crate::ledger::{self, Ledger, Terms};
 use crate::progress::{Event, Progress};
+use crate::source::{self, Scope};
 use crate::stage;
 use crate::stop;
 use crate::store::Store;
@@ -62,6 +66,12 @@ impl Batches<'_> {
             report.afterwards = Some(Error::busy(format!("{held} chunks were left to other runs that hold them")));
         }
         report.chunks.sort_by_key(|chunk| chunk.interval);
+        if report.chunks.iter().any(|chunk| chunk.error.is_none()) {
+            for chunk in &mut report.chunks {
+                let Some(error) = &mut chunk.error else { continue };
+                error.message = error.message.replace(UNTOUCHED, &format!("{} is as it was.", chunk.interval.brief()));
+            }
+        }
         report
     }
 
@@ -89,9 +99,10 @@ impl Batches<'_> {
                 }
             };
             let Ok(_turn) = self.pace.turns.acquire().await else { return Ok(()) };
-            match self.load_batch(&batch).await {
-                // Halving finds the chunk at fault.
-                Err(error) if error.kind == Kind::Data && batch.len() > 1 => {
+            let is_read_at_fault = Cell::new(false);
+            match self.load_batch(&batch, &is_read_at_fault).await {
+                // Halving finds the chunk at fault, or a size that the source's time limit allows.
+                Err(_) if is_read_at_fault.get() => {
                     halves.extend(batch.chunks(batch.len().div_ceil(2)).map(<[_]>::to_vec))
                 }
                 loaded => {
@@ -118,7 +129,7 @@ impl Batches<'_> {
     }
 
     /// Takes those of the chunks that are free, and that still want loading once they are held.
-    async fn load_batch(&self, batch: &[Interval]) -> Result<Report> {
+    async fn load_batch(&self, batch: &[Interval], is_read_at_fault: &Cell<bool>) -> Result<Report> {
         let load = async |run: &mut Run, session: &mut Session| {
             run.named = (self.wanted)(&session.ledger, self.now());
             run.named.retain(|chunk| session.held.binary_search(chunk).is_ok());
@@ -126,13 +137,19 @@ impl Batches<'_> {
             if !run.named.is_empty() {
                 report.absorb(match run.load(session).await {
                     Err(error) if batch.len() == 1 => run.record_failure(&mut session.ledger, error).await,
-                    loaded => loaded?,
+                    loaded => loaded.inspect_err(|error| is_read_at_fault.set(self.may_spare_some(error)))?,
                 });
             }
             Ok(report)
         };
         let terms = Terms { takes_any: true, ..Terms::default() };
         Run::new(self.job, batch, self.options, self.progress).await?.exclusively(&[], terms, load).await
+    }
+
+    /// Whether some of a batch might load. A statement can time out while its database is up.
+    fn may_spare_some(&self, error: &Error) -> bool {
+        let is_down = || block_in_place(|| source::plan(self.job, Scope::All)).is_err_and(|error| error.is_passing());
+        error.kind == Kind::Data || (error.is_passing() && stop::check().is_ok() && !is_down())
     }
 
     /// The newest complete chunk of the schedule, which people are waiting for.

@@ -65,8 +65,12 @@ pub fn draft(wish: &Wish, config: Option<&Path>) -> Result<String> {
             .collect();
         let pinned = column.declared.filter(|_| !is_open(column)).unwrap_or_else(|| guess_type(&values));
         let mut written = match pinned {
-            Type::Decimal { precision: 19.., .. } => {
-                format!("\"{pinned}\"  # past 18 digits, a value needs `as = \"string\"`")
+            // A long holds 18 digits, which leaves too few before the point.
+            Type::Decimal { precision: 19.., scale: 7.., .. } => {
+                format!("{{ type = \"{pinned}\", as = \"string\" }}  # exact; to sum it, lower the scale and drop `as`")
+            }
+            Type::Decimal { precision: 19.., scale, .. } => {
+                format!("\"{pinned}\"  # past {} digits before the point, a value needs `as = \"string\"`", 18 - scale)
             }
             _ if is_open(column) => format!("\"{pinned}\"  # judged from {} values", values.len()),
             _ => format!("\"{pinned}\""),

@@ -55,7 +55,7 @@ fn due(timetable: Timetable, ledger: &Ledger, now: i64) -> Vec<Interval> {
     })
 }
 
-/// Loads the complete chunks that have no version: those `named`, or else the schedule's.
+/// Loads the complete chunks that have no version, or no sound and whole one: those `named`, or else the schedule's.
 pub async fn backfill(
     job: &Job,
     named: &[Interval],
@@ -74,8 +74,12 @@ pub async fn backfill(
         span.ok_or_else(|| Error::usage("the job has no [schedule], so say which chunks, as in --interval 2026-03"))?;
     let wanted = |ledger: &Ledger, now: i64| {
         let horizon = now - timetable.map_or(0, |timetable| timetable.delay);
-        let is_missing =
-            |chunk: &Interval| ledger.chunk(*chunk).is_none_or(|state| state.current.is_none() && !state.is_held);
+        let is_missing = |chunk: &Interval| {
+            ledger.chunk(*chunk).is_none_or(|state| {
+                let is_partial = state.read_at.is_some_and(|at| at.timestamp_millis() < chunk.end);
+                !state.is_held && (state.current.is_none() || is_partial || !state.is_sound())
+            })
+        };
         job.calendar.within(span).take_while(|chunk| chunk.end <= horizon).filter(is_missing).collect()
     };
     let run = Run::new(job, &[], options, progress).await?;

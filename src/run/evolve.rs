@@ -16,12 +16,16 @@ impl Run<'_> {
     /// Gives what to record if the load goes ahead. An added column is null in older chunks, and so is no trouble.
     pub(super) async fn guard_schema(&self, ledger: &Ledger) -> Result<Vec<Entry>> {
         self.refuse_other_calendar(ledger)?;
-        let new = self.outline();
+        let mut new = self.outline();
         let loaded =
             Interval::union(ledger.chunks().filter(|(_, chunk)| chunk.may_have_rows()).map(|(chunk, _)| chunk));
         if let Some(old) = ledger.outline().filter(|_| !loaded.is_empty()) {
+            // A load may do without the key, but the datasource does not forget it.
+            if new.key.is_empty() {
+                new.key.clone_from(&old.key);
+            }
             // An upsert's feed has a stricter check of its own.
-            if !old.key.is_empty() && !new.key.is_empty() && old.key != new.key && self.job.mode != Mode::Upsert {
+            if !old.key.is_empty() && old.key != new.key && self.job.mode != Mode::Upsert {
                 return Err(Error::usage(format!(
                     "the datasource was built with key {:?}, and the job now has {:?}",
                     old.key, new.key

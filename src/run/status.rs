@@ -36,7 +36,7 @@ pub enum State {
 pub struct Status {
     pub datasource: String,
     pub is_paused: bool,
-    /// The end of the newest chunk that has rows.
+    /// The end of the newest chunk that has rows, other than those in the future.
     pub loaded_until: Option<DateTime<Utc>>,
     pub chunks: Vec<ChunkStatus>,
 }
@@ -110,7 +110,8 @@ pub async fn status(job: &Job, chunks: Option<&[Interval]>, now: DateTime<Utc>) 
             error: chunk.and_then(|chunk| chunk.error.clone()),
         }
     };
-    let newest = ledger.chunks().filter(|(_, chunk)| chunk.current.is_some_and(|current| current.rows > 0)).last();
+    let begun = ledger.chunks().take_while(|(interval, _)| interval.start <= now.timestamp_millis());
+    let newest = begun.filter(|(_, chunk)| chunk.current.is_some_and(|current| current.rows > 0)).last();
     Ok(Status {
         datasource: job.datasource.clone(),
         is_paused: ledger.is_paused(),

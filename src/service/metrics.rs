@@ -57,6 +57,11 @@ impl Metrics {
         self.stale.get_or_create(&labels(datasource)).set(is_stale.into());
     }
 
+    pub fn forget_freshness(&self, datasource: &str) {
+        self.fresh_until.remove(&labels(datasource));
+        self.stale.remove(&labels(datasource));
+    }
+
     pub fn text(&self) -> String {
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("a string takes any text");

@@ -4,6 +4,7 @@ mod alerts;
 mod http;
 mod metrics;
 mod page;
+mod watch;
 mod worker;
 
 use std::collections::{BTreeMap, HashMap};
@@ -63,6 +64,9 @@ struct Condition {
     file_error: Option<String>,
     /// Why its last run failed.
     error: Option<String>,
+    /// When the last run that succeeded began, in epoch milliseconds.
+    #[serde(skip)]
+    last_success: Option<i64>,
     is_stale: bool,
     next_run: Option<DateTime<Utc>>,
 }

@@ -130,11 +130,13 @@ fn versions_table(versions: &[&Past]) -> Markup {
 
 fn figures(past: &Past) -> Markup {
     html! {
-        h3 { "Figures of version " (past.version) }
-        table.list {
-            tr { th { "Column" } th.number { "Not null" } th.number { "Sum" } }
-            @for (name, count) in past.figures.non_null.iter().filter(|(name, _)| !name.starts_with("__")) {
-                tr { td { (name) } td.number { (HumanCount(*count)) } td.number { @if let Some(sum) = past.figures.sums.get(name) { (sum) } } }
+        @if past.rows > 0 {
+            h3 { "Figures of version " (past.version) }
+            table.list {
+                tr { th { "Column" } th.number { "Not null" } th.number { "Sum" } }
+                @for (name, count) in past.figures.non_null.iter().filter(|(name, _)| !name.starts_with("__")) {
+                    tr { td { (name) } td.number { (HumanCount(*count)) } td.number { @if let Some(sum) = past.figures.sums.get(name) { (sum) } } }
+                }
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Looks after one job file: reads it again, loads what is due, collects garbage, and says what changed.
+//! Looks after one job file: reads it again, loads what is due, and collects garbage.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use chrono::DateTime;
 use serde_json::json;
+use tokio::sync::watch;
 
 use super::alerts::log;
+use super::watch::Watch;
 use super::{BETWEEN_LOOKS, Condition, Service};
 use crate::error::{Error, Kind};
-use crate::interval::iso;
 use crate::job::{Job, Rhythm, Schedule};
 use crate::progress::Event;
 use crate::run::{self, Options, Pace, Report};
@@ -27,12 +28,6 @@ pub struct Worker {
     wake: Instant,
     failures: u32,
     collected: Option<Instant>,
-    /// In epoch milliseconds.
-    fresh_until: Option<i64>,
-    /// The troubles that the webhook has heard of.
-    told: [bool; 3],
-    /// After the webhook has failed, it is left alone until this time.
-    retell: Instant,
 }
 
 impl Worker {
@@ -40,38 +35,29 @@ impl Worker {
         let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let condition = Condition { path, ..Condition::default() };
         service.jobs.lock().expect("no holder panics").insert(name.clone(), condition.clone());
-        Self {
-            service,
-            name,
-            condition,
-            wake: Instant::now(),
-            failures: 0,
-            collected: None,
-            fresh_until: None,
-            told: [false; 3],
-            retell: Instant::now(),
-        }
+        Self { service, name, condition, wake: Instant::now(), failures: 0, collected: None }
     }
 
     pub async fn run(mut self) {
+        let (shown, watched) = watch::channel(self.condition.clone());
+        let watch = tokio::spawn(Watch::new(self.service.clone(), self.name.clone()).run(watched));
         while !self.service.turns.is_closed() && self.condition.path.exists() {
             self.read_file();
-            self.show().await;
+            shown.send_replace(self.condition.clone());
             if let Some(job) = self.condition.job.clone()
                 && let Some(schedule) = &job.schedule
+                && Instant::now() >= self.wake
             {
-                if Instant::now() >= self.wake {
-                    self.load(&job, schedule).await;
-                    self.collect(&job).await;
-                }
-                self.judge_freshness(&job, schedule);
-                self.show().await;
+                self.load(&job, schedule).await;
+                shown.send_replace(self.condition.clone());
+                self.collect(&job).await;
             }
             let until_wake =
                 self.wake.checked_duration_since(Instant::now()).or(self.condition.next_run.map(|_| Duration::ZERO));
             tokio::time::sleep(until_wake.unwrap_or(BETWEEN_LOOKS).min(BETWEEN_LOOKS)).await;
         }
-        self.service.jobs.lock().expect("no holder panics").remove(&self.name);
+        drop(shown);
+        watch.await.expect("the watch does not panic");
     }
 
     /// A broken edit leaves the job as it was.
@@ -81,6 +67,7 @@ impl Worker {
                 if self.condition.job.as_ref().is_none_or(|old| old.fingerprint != job.fingerprint) {
                     log("info", "job_read", json!({"job": self.name, "is_scheduled": job.schedule.is_some()}));
                     (self.wake, self.failures, self.condition.next_run) = (Instant::now(), 0, None);
+                    self.condition.error.take_if(|_| job.schedule.is_none());
                 }
                 (self.condition.job, self.condition.file_error) = (Some(Arc::new(job)), None);
             }
@@ -129,15 +116,9 @@ impl Worker {
         (self.wake, self.condition.next_run) =
             (Instant::now() + pause, DateTime::from_timestamp_millis(now + pause.as_millis() as i64));
 
-        if let Ok(status) = run::status(job, Some(&[]), options.now()).await {
-            self.fresh_until = match schedule.rhythm {
-                Rhythm::Chunks(_) => status.loaded_until.map(|until| until.timestamp_millis()),
-                Rhythm::Every(_) if error.is_none() && !status.is_paused => Some(began),
-                Rhythm::Every(_) => self.fresh_until,
-            };
+        if error.is_none() {
+            self.condition.last_success = Some(began);
         }
-        // A job that has never loaded is counted from its first try.
-        self.fresh_until.get_or_insert(schedule.timetable().map_or(began, |timetable| timetable.span.start));
         self.condition.error = error.map(|error| error.message);
     }
 
@@ -150,37 +131,6 @@ impl Worker {
         match run::gc(job, self.options(), &|_| {}).await {
             Ok(collected) => log("info", "collected", json!({"job": self.name, "collected": collected})),
             Err(error) => log("warning", "collection_failed", json!({"job": self.name, "error": error.message})),
-        }
-    }
-
-    fn judge_freshness(&mut self, job: &Job, schedule: &Schedule) {
-        let Some(until) = self.fresh_until else { return };
-        let is_complete = schedule.timetable().is_some_and(|timetable| until >= timetable.span.end);
-        let age = self.options().now().timestamp_millis() - until;
-        let is_stale = !is_complete && age > schedule.stale_after.as_millis() as i64;
-        if is_stale && !self.condition.is_stale {
-            log("warning", "stale", json!({"job": self.name, "fresh_until": DateTime::from_timestamp_millis(until)}));
-        }
-        self.condition.is_stale = is_stale;
-        self.service.metrics.set_freshness(&job.datasource, until, is_stale);
-    }
-
-    /// Updates what the HTTP side shows, and tells the webhook of each trouble once, and of its end.
-    async fn show(&mut self) {
-        let Condition { file_error, error, is_stale, .. } = &self.condition;
-        self.service.jobs.lock().expect("no holder panics").insert(self.name.clone(), self.condition.clone());
-        let stale = self.fresh_until.filter(|_| *is_stale).map(|until| format!("it has no data after {}", iso(until)));
-        for ((event, trouble), told) in
-            [("broken", file_error), ("failed", error), ("stale", &stale)].into_iter().zip(&mut self.told)
-        {
-            if trouble.is_some() == *told || Instant::now() < self.retell {
-                continue;
-            }
-            let is_taken = match trouble {
-                Some(message) => self.service.webhook.send(event, &self.name, message).await,
-                None => self.service.webhook.send("recovered", &self.name, &format!("it is no longer {event}")).await,
-            };
-            if is_taken { *told = trouble.is_some() } else { self.retell = Instant::now() + Duration::from_mins(1) }
         }
     }
 

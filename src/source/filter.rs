@@ -42,6 +42,8 @@ pub struct TimeFilter {
     pub column: String,
     pub clock: Clock,
     pub nullable: bool,
+    /// MySQL's zero date is another way to have no time.
+    pub may_be_zero: bool,
     /// A change that is stamped with only its day may have come at any time of that day.
     pub is_date: bool,
 }
@@ -63,21 +65,23 @@ impl TimeFilter {
         // An hour's margin covers a change of the clocks; pinning then filters exactly.
         let margin = if matches!(clock, Clock::Local(zone) if *zone != Tz::UTC) { 3_600_000 } else { 0 };
         let start = clock.literal(clock.bounds(Interval { start: since, end: since }).start - margin);
-        if self.nullable {
-            format!("({column} >= {start} OR {column} IS NULL)")
-        } else {
-            format!("{column} >= {start}")
-        }
+        self.or_timeless(format!("{column} >= {start}"))
+    }
+
+    fn or_timeless(&self, range: String) -> String {
+        let tests = [(self.nullable, "IS NULL"), (self.may_be_zero, "= 0")].into_iter().filter(|(applies, _)| *applies);
+        let others: String = tests.map(|(_, test)| format!(" OR {} {test}", self.column)).collect();
+        if others.is_empty() { range } else { format!("({range}{others})") }
     }
 
     /// Conditions that share out the interval. The first also takes the rows with no time, so that they can be counted.
     fn slices(&self, interval: Interval, count: usize) -> Vec<String> {
-        let Self { column, clock, nullable, .. } = self;
+        let Self { column, clock, .. } = self;
         let bounds = clock.bounds(interval);
         let cut = |slice: usize| clock.literal(bounds.start + bounds.length() * slice as i64 / count as i64);
         let condition = |slice| {
             let range = format!("{column} >= {} AND {column} < {}", cut(slice), cut(slice + 1));
-            if *nullable && slice == 0 { format!("({range} OR {column} IS NULL)") } else { range }
+            if slice == 0 { self.or_timeless(range) } else { range }
         };
         (0..count).map(condition).collect()
     }

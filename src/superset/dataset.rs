@@ -5,8 +5,9 @@
 
 use serde_json::{Value, json};
 
-use crate::job::{Job, MEMBER_COUNT};
-use crate::schema::{DecimalForm, Type};
+use super::scaled::{self, Scaled};
+use crate::job::Job;
+use crate::schema::{Column, DecimalForm, Type};
 
 pub struct Dataset {
     columns: Vec<Value>,
@@ -69,31 +70,51 @@ impl Dataset {
 
     /// Gives each scaled decimal a column in its own units, and a sum that divides only at the end.
     pub fn describe_decimals(&mut self, job: &Job) {
-        for column in job.schema.columns.iter().filter(|column| column.load) {
-            let Type::Decimal { scale, form: DecimalForm::Long, .. } = column.pinned else { continue };
-            if self.columns.iter().all(|own| own["column_name"] != column.field().name) {
-                continue;
-            }
-            let units = |scale: u32| format!("\"{}_e{scale}\"", column.name.replace('"', "\"\""));
-            let divisor = |scale: u32| format!("1{}.0", "0".repeat(scale as usize));
-            let value = |scale, _| format!("{} / {}", units(scale), divisor(scale));
-            let sum = |scale, is_weighted: bool| {
-                format!(
-                    "SUM({}{}) / {}",
-                    units(scale),
-                    if is_weighted { format!(" * \"{MEMBER_COUNT}\"") } else { String::new() },
-                    divisor(scale)
-                )
+        for column in scaled_decimals(job) {
+            // Until every chunk is reloaded, a rescaled decimal is in several columns.
+            let is_its_own = |field: &str| {
+                let is_anothers = |other: &Column| other.name != column.name && other.field().name == field;
+                self.columns.iter().any(|own| own["column_name"] == field)
+                    && !job.schema.columns.iter().any(is_anothers)
             };
-            let (form, metric) = ((scale, job.cluster.is_some()), format!("sum_{}", column.name));
-            if put(&mut self.columns, json!({"column_name": column.name, "type": "DOUBLE"}), "column_name", form, value)
-            {
+            let Some(decimal) = Scaled::among(&column.name, is_its_own) else { continue };
+            let value = json!({"column_name": column.name, "type": "DOUBLE", "expression": decimal.value()});
+            if put(&mut self.columns, value, "column_name", &column.name) {
                 self.has_new_columns = true;
                 self.changes.push(format!("calculated {:?}", column.name));
             }
-            if put(&mut self.metrics, json!({"metric_name": metric}), "metric_name", form, sum) {
+            let metric = format!("sum_{}", column.name);
+            let sum = json!({"metric_name": metric, "expression": decimal.sum(job.cluster.is_some())});
+            if put(&mut self.metrics, sum, "metric_name", &column.name) {
                 self.changes.push(format!("calculated {metric:?}"));
             }
+        }
+    }
+
+    /// Takes back what was calculated for a decimal that is no longer scaled, once Druid has it otherwise or not at all.
+    pub fn retire_decimals(&mut self, job: &Job, druids: &[(String, String)]) {
+        let druids_type = |name: &str| druids.iter().find(|(own, _)| own == name).map(|(_, kind)| kind.as_str());
+        let is_retired = |column: &mut Value| {
+            let name = column["column_name"].as_str().unwrap_or_default();
+            Scaled::is_behind(column, name)
+                && !druids.is_empty()
+                && scaled_decimals(job).all(|decimal| decimal.name != name)
+                && (druids_type(name).is_some() || Scaled::among(name, |field| druids_type(field).is_some()).is_none())
+        };
+        for mut column in self.columns.extract_if(.., is_retired).collect::<Vec<_>>() {
+            let name = column["column_name"].as_str().unwrap_or_default().to_owned();
+            let is_its_sum =
+                |metric: &mut Value| metric["metric_name"] == format!("sum_{name}") && Scaled::is_behind(metric, &name);
+            let (sum, kind) = (self.metrics.extract_if(.., is_its_sum).next(), druids_type(&name));
+            if let Some(mut sum) = sum.filter(|_| kind.is_some_and(|kind| kind != "VARCHAR")) {
+                sum["expression"] = scaled::sum(&scaled::quote(&name), job.cluster.is_some()).into();
+                self.metrics.push(sum);
+            }
+            if kind.is_some() {
+                (column["expression"], column["type"]) = ("".into(), "FLOAT".into());
+                self.columns.push(column);
+            }
+            self.changes.push(format!("no longer calculated {name:?}"));
         }
     }
 
@@ -122,25 +143,21 @@ impl Dataset {
 }
 
 /// Adds an entry, or brings up to date one whose expression is segmill's own. Says whether it did either.
-fn put(
-    list: &mut Vec<Value>,
-    mut new: Value,
-    key: &str,
-    (scale, is_weighted): (u32, bool),
-    expression: impl Fn(u32, bool) -> String,
-) -> bool {
-    new["expression"] = expression(scale, is_weighted).into();
-    let is_ours = |text: &Value| {
-        (0..=38).any(|scale| [false, true].iter().any(|&is_weighted| *text == expression(scale, is_weighted)))
-    };
+fn put(list: &mut Vec<Value>, mut new: Value, key: &str, decimal: &str) -> bool {
     match list.iter_mut().find(|own| own[key] == new[key]) {
-        Some(own) if own["expression"] != new["expression"] && is_ours(&own["expression"]) => {
+        Some(own) if own["expression"] != new["expression"] && Scaled::is_behind(own, decimal) => {
             own["expression"] = new["expression"].take()
         }
         Some(_) => return false,
         None => list.push(new),
     }
     true
+}
+
+fn scaled_decimals(job: &Job) -> impl Iterator<Item = &Column> {
+    let is_scaled =
+        |column: &&Column| column.load && matches!(column.pinned, Type::Decimal { form: DecimalForm::Long, .. });
+    job.schema.columns.iter().filter(is_scaled)
 }
 
 fn is_calculated(column: &Value) -> bool {

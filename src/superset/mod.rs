@@ -2,6 +2,7 @@
 
 mod client;
 mod dataset;
+mod scaled;
 
 use std::collections::BTreeSet;
 
@@ -34,6 +35,7 @@ impl Superset {
         for id in ids {
             let mut dataset =
                 Dataset::new(self.call(Method::GET, &format!("dataset/{id}"), None).await?["result"].take());
+            dataset.retire_decimals(job, columns);
             clashes.extend(dataset.follow(columns));
             dataset.describe_decimals(job);
             self.call(Method::PUT, &format!("dataset/{id}"), Some(&dataset.update())).await?;

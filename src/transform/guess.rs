@@ -11,7 +11,9 @@ const MOST_PLACES: u32 = 6;
 pub fn guess_type(values: &[&str]) -> Type {
     let all = |holds: &dyn Fn(&str) -> bool| !values.is_empty() && values.iter().all(|text| holds(text.trim()));
     // A zero in front, or a plus, is part of a code.
-    let is_code = |text: &str| text.starts_with('+') || matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..]);
+    let is_code = |text: &str| {
+        text.starts_with('+') || matches!(text.trim_start_matches('-').as_bytes(), [b'0', b'0'..=b'9', ..])
+    };
     let fits = |scale: u32| {
         all(&|text| {
             !is_code(text) && Scalar::Text(text).units(scale).is_some_and(|units| units.unsigned_abs() < 10u128.pow(18))

@@ -132,3 +132,21 @@ fn a_backfill_yields_to_the_current_hour() {
     Ran::of(current).ends(&["loaded"]);
     Ran::of(backfill).ends(&["loaded"; 2]);
 }
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_backfill_goes_on_past_a_timeout_and_completes_an_hour_that_was_read_early() {
+    let scene = Scene::new(
+        "datasource = '{name}'\ntime = 'at'\nengine = 'direct'\ncolumns = { at = 'timestamp', n = 'long' }
+         source = { database = 'pg', query = 'SELECT at, slow(n) AS n FROM t' }",
+    )
+    .with_postgres();
+    scene.pg("CREATE TABLE t AS SELECT timestamptz '2026-03-01 00:00Z' + n * interval '1 hour' AS at, n FROM generate_series(0, 5) n;
+         CREATE FUNCTION slow(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql
+         AS $$ BEGIN IF n = 4 THEN RAISE query_canceled; END IF; RETURN n; END $$");
+    scene.ingest("2026-03-01T00", &["--now", "2026-03-01T00:30"]).ends(&["loaded"]);
+    scene.pg("INSERT INTO t VALUES ('2026-03-01 00:45Z', 9)");
+    scene.run("backfill", &["--interval", "2026-03-01T00/PT6H"]).fails(4, &["04:00", "is as it was"]);
+    assert_eq!(scene.states(), ["loaded", "loaded", "loaded", "loaded", "failed", "loaded"]);
+    assert_eq!(druid::scan(&scene.name, &["n"]).len(), 6);
+}

@@ -177,3 +177,25 @@ fn a_whole_job_runs_every_so_often_and_sigterm_lets_its_load_finish() {
         assert_eq!(scene.served_prices(), price);
     }
 }
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_hung_load_goes_stale_whatever_lies_in_the_future_and_a_finished_schedule_does_not() {
+    let mut scene = scheduled("", "start = '2026-03-01'\nend = '2026-03-01T02:00'\nstale_after = '1s'");
+    fill_hours(&scene, 1);
+    scene.sqlite("INSERT INTO prices VALUES ('2030-01-01', 'tea', 1)");
+    scene.ingest("2030-01-01T00", &[]).ends(&["loaded"]);
+    let (decide, has_stalled, go_on) = stall("lockTryAcquire");
+    let _proxy = Proxy::before_druid(&mut scene, decide);
+    let served = Served::start(&scene, &["--now", "2026-03-02T00:10"]);
+    let gauge = || {
+        let metrics = served.get("/metrics", ANYONE).1;
+        metrics.lines().find(|line| line.starts_with("segmill_stale{")).and_then(|line| line.chars().last())
+    };
+    has_stalled.wait();
+    wait_until("it is stale", || gauge() == Some('1'));
+    drop(go_on);
+    wait_until("it has finished", || gauge() == Some('0'));
+    std::fs::remove_file(scene.path("job.toml")).unwrap();
+    wait_until("it is forgotten", || gauge().is_none());
+}

@@ -167,3 +167,30 @@ fn mysqls_own_types_come_out_right_or_are_named() {
     scene.postgres = scene.postgres.replace("mysql/ca.crt", "postgres-ca.pem");
     scene.ingest(&hour, &[]).fails(2, &["certificate"]);
 }
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn mysql_counts_zero_times_and_refuses_bounds_whose_clock_is_in_doubt() {
+    let job = |source: &str| {
+        format!(
+            "datasource = '{{name}}'\ntime = 'at'\ntimezone = 'America/New_York'\nengine = 'direct'
+             columns = {{ at = 'timestamp', n = 'long' }}\n[source]\ndatabase = 'my'\n{source}"
+        )
+    };
+    let mut scene = Scene::new(&job("table = '{name}'")).with_mysql("");
+    mysql(&format!(
+        "SET sql_mode = ''; CREATE TABLE {0} (at DATETIME NOT NULL, stamp TIMESTAMP NULL, n INT);
+         INSERT INTO {0} VALUES ('2026-03-01 10:00', '2026-03-01 15:00', 1), ('0000-00-00', NULL, 2)",
+        scene.name
+    ));
+    let loaded = scene.ingest(HOUR, &[]);
+    assert!(loaded.json["warnings"].to_string().contains("1 row"), "{}", loaded.json);
+    assert_eq!(loaded.each("rows"), ["1"]);
+    scene.job = job("query = 'SELECT at, n FROM {name} WHERE at >= {{start}} AND at < {{end}}'");
+    scene.ingest(HOUR, &[]).ends(&["unchanged"]);
+    scene.job =
+        job("query = 'SELECT {{start}} AS at, count(*) AS n FROM {name} WHERE stamp >= {{start}} AND stamp < {{end}}'");
+    scene.ingest(HOUR, &[]).fails(2, &["computes its time"]);
+    scene.job = job("table = '{name}'\nbefore = 'SET @since = {{start}}'");
+    scene.ingest(HOUR, &[]).fails(2, &["bounds are in UTC"]);
+}

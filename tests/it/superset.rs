@@ -114,8 +114,18 @@ fn a_cached_chart_shows_a_repaired_price_and_an_analysts_settings_stay() {
             "--allow-schema-change",
         ],
     );
-    scene.ingest(HOUR, &["--allow-schema-change"]).ends(&["loaded"]);
-    assert_eq!(chart(), (8.24, false));
+    // The total takes in the hour that keeps the old scale.
+    scene.sqlite("INSERT INTO prices (at, sku, price) VALUES ('2026-03-01 12:00', 'jam', 1.001)");
+    scene.ingest("2026-03-01T12", &["--allow-schema-change"]).ends(&["loaded"]);
+    assert_eq!(chart(), (9.241, false));
+    scene.job = job.replace("\"decimal(8,2)\"", "{ type = 'decimal(9,3)', as = 'double' }");
+    for hour in [HOUR, "2026-03-01T12"] {
+        assert_eq!(
+            scene.ingest(hour, &["--allow-schema-change"]).ends(&["loaded"]).json["superset_error"],
+            Value::Null
+        );
+    }
+    assert!((chart().0 - 9.241).abs() < 1e-9 && column("price")["expression"] == "");
     scene.job += "margin = 'long'\n";
     assert!(load(&scene, "loaded").to_string().contains("`margin` is hidden"));
     assert_eq!(column("margin")["expression"], "price_e2 / 1000.0");

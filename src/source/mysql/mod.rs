@@ -10,13 +10,13 @@ use mysql_async::{Column, Row};
 
 use super::filter::{Clock, TimeFilter};
 use super::{Batch, Connection, Described, Opened, Request, Sink, Statement, sql};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::job::{Relation, Server, Sql};
 use crate::schema::TimeFormat;
-use crate::transform::{Pinner, Window};
+use crate::transform::{Pinner, Scalar, Window};
 pub use session::Session;
 use session::failure;
-use values::{declared_type, scalar};
+use values::{ZERO_DATE, declared_type, scalar};
 
 pub fn open(database: &Server, source: &Sql, request: &Request) -> Result<Opened> {
     connect(database, source, request).map_err(|error| error.context(format!("database `{}`", database.name)))
@@ -50,6 +50,7 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
         column: quote(&names[positions[0]]),
         clock,
         nullable: !time.flags().contains(ColumnFlags::NOT_NULL_FLAG),
+        may_be_zero: matches!(clock, Clock::Local(_)),
         is_date: time.column_type() == ColumnType::MYSQL_TYPE_DATE,
     });
     let statement = |(from, window): (String, Window)| {
@@ -60,9 +61,37 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
         Statement { sql: format!("SELECT {selected} FROM {from}{}", String::from_iter(condition)), window }
     };
     // A DATETIME has no zone, so a query's bounds must be on the same clock as its times.
-    let statements =
-        sources(clock.filter(|_| request.schema.has_time).unwrap_or(UTC)).into_iter().map(statement).collect();
-    Ok(Opened { statements, connections: vec![Box::new(session)], settled_until, is_shared_out: false })
+    let has_time = request.schema.has_time;
+    let clock = clock.filter(|_| has_time).unwrap_or(UTC);
+    if matches!(clock, Clock::Local(zone) if zone != Tz::UTC) {
+        refuse_doubtful_bounds(&mut session, source, positions[0])?;
+    }
+    let statements = sources(clock).into_iter().map(statement).collect();
+    Ok(Opened {
+        statements,
+        connections: vec![Box::new(Reader { session, has_time })],
+        settled_until,
+        is_shared_out: false,
+    })
+}
+
+/// A bound has no zone. Only a table's own time column shows which clock it will be compared with.
+fn refuse_doubtful_bounds(session: &mut Session, source: &Sql, time: usize) -> Result<()> {
+    let has_bounds = |sql: &String| sql::Template::new(sql).has_bounds();
+    if source.hooks.before.iter().any(has_bounds) {
+        return Err(Error::usage("the `before` hook's bounds are in UTC, and the job's times are local")
+            .note("Move the bounds into the query, or use a TIMESTAMP as the job's time."));
+    }
+    if let Relation::Query(query) = &source.relation
+        && has_bounds(query)
+        && prepare(session, sql::unbounded(query, literal))?[time].schema_ref().is_empty()
+    {
+        return Err(Error::usage(
+            "the query computes its time, so it is not known whether {{start}} and {{end}} should be in UTC or local",
+        )
+        .note("Select the column that they are compared with as the job's time, and total the rows with [group]."));
+    }
+    Ok(())
 }
 
 const UTC: Clock = Clock::Local(Tz::UTC);
@@ -89,8 +118,12 @@ pub fn describe(database: &Server, relation: &Relation) -> Result<Vec<Described>
     Ok(columns(&mut Session::connect(database)?, &from)?.iter().map(describe).collect())
 }
 
-fn columns(Session { connection, runtime, .. }: &mut Session, from: &str) -> Result<Vec<Column>> {
-    Ok(runtime.block_on(connection.prep(format!("SELECT * FROM {from}"))).map_err(failure)?.columns().to_vec())
+fn columns(session: &mut Session, from: &str) -> Result<Vec<Column>> {
+    prepare(session, format!("SELECT * FROM {from}"))
+}
+
+fn prepare(Session { connection, runtime, .. }: &mut Session, query: String) -> Result<Vec<Column>> {
+    Ok(runtime.block_on(connection.prep(query)).map_err(failure)?.columns().to_vec())
 }
 
 fn quote(name: &str) -> String {
@@ -101,10 +134,15 @@ fn quote_table(name: &str) -> String {
     name.split('.').map(|step| quote(step.trim_matches('`'))).collect::<Vec<_>>().join(".")
 }
 
-impl Connection for Session {
+struct Reader {
+    session: Session,
+    has_time: bool,
+}
+
+impl Connection for Reader {
     /// A prepared statement's rows come in binary, so no double or time goes through text.
     fn read(&mut self, sql: &str, pinner: &mut Pinner, sink: Sink) -> Result<()> {
-        let Self { connection, runtime, .. } = self;
+        let Session { connection, runtime, .. } = &mut self.session;
         let mut result = runtime.block_on(connection.exec_iter(sql, ())).map_err(failure)?;
         let columns = result.columns().unwrap_or_default();
         let (mut rows, mut has_ended) = (Vec::<Row>::new(), false);
@@ -121,7 +159,11 @@ impl Connection for Session {
             has_ended = runtime.block_on(fill).map_err(failure)?;
             let mut wanted = (0..rows.len()).collect();
             for (position, column) in columns.iter().enumerate() {
-                pinner.take_values(position, &mut wanted, |row| Some(scalar(&rows[row][position], column)));
+                let is_time = self.has_time && position == 0;
+                pinner.take_values(position, &mut wanted, |row| match scalar(&rows[row][position], column) {
+                    Scalar::Unusable { shown: ZERO_DATE, .. } if is_time => Some(Scalar::Null),
+                    value => Some(value),
+                });
             }
             rows.clear();
             sink(Batch::take(pinner)?)?;

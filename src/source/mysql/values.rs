@@ -8,6 +8,7 @@ use crate::schema::{DecimalForm, Type};
 use crate::transform::Scalar;
 
 const BINARY_CHARACTER_SET: u16 = 63;
+pub const ZERO_DATE: &str = "a zero date";
 
 #[inline]
 pub fn scalar<'a>(value: &'a Value, column: &Column) -> Scalar<'a> {
@@ -28,7 +29,7 @@ pub fn scalar<'a>(value: &'a Value, column: &Column) -> Scalar<'a> {
             let date = NaiveDate::from_ymd_opt(year.into(), month.into(), day.into()).filter(|_| year > 0);
             let time = date.and_then(|date| date.and_hms_micro_opt(hour.into(), minute.into(), second.into(), micros));
             match (time, column.column_type()) {
-                (None, _) => Scalar::Unusable { shown: "a zero date", why: "no calendar has such a day" },
+                (None, _) => Scalar::Unusable { shown: ZERO_DATE, why: "no calendar has such a day" },
                 (Some(time), MYSQL_TYPE_DATE) => Scalar::Date(time.date().to_epoch_days()),
                 (Some(time), MYSQL_TYPE_TIMESTAMP) => Scalar::Instant(time.and_utc().timestamp_micros()),
                 (Some(time), _) => Scalar::Local(time.and_utc().timestamp_micros()),

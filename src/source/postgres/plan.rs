@@ -51,6 +51,7 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
         column: sql::quote(time_name),
         clock,
         nullable: !table.time_not_null,
+        may_be_zero: false,
         is_date: matches!(wires[0], Wire::Date),
     });
     let conditions = |slices| match (&filter, &request.scope) {
