@@ -54,10 +54,16 @@ impl Pinner<'_> {
         wanted: &mut Vec<usize>,
         value: impl Fn(usize) -> Option<Scalar<'v>>,
     ) {
-        let value = |row: usize| value(row).unwrap_or(Scalar::Null);
+        // Returning each value through memory would cost more than pinning it.
         match position {
-            0 => wanted.retain(|&row| self.admit(&value(row))),
-            _ => self.extend(position, wanted.iter().map(|&row| value(row))),
+            0 => wanted.retain(|&row| self.admit(&value(row).unwrap_or(Scalar::Null))),
+            _ => self.extend(
+                position,
+                wanted.iter().map(
+                    #[inline(always)]
+                    |&row| value(row).unwrap_or(Scalar::Null),
+                ),
+            ),
         }
     }
 

@@ -13,10 +13,13 @@ use super::{Batch, Connection, Described, Opened, Request, Sink, Statement, sql}
 use crate::error::{Error, Result};
 use crate::job::{Relation, Server, Sql};
 use crate::schema::TimeFormat;
-use crate::transform::{Pinner, Scalar, Window};
+use crate::transform::{Pinner, Window};
 pub use session::Session;
 use session::failure;
-use values::{ZERO_DATE, declared_type, scalar};
+use values::{declared_type, is_zero_date, scalar};
+
+/// Rows are pinned a column at a time, so they are taken in lots that stay in the processor's cache.
+const CACHED_ROWS: usize = 256;
 
 pub fn open(database: &Server, source: &Sql, request: &Request) -> Result<Opened> {
     connect(database, source, request).map_err(|error| error.context(format!("database `{}`", database.name)))
@@ -146,10 +149,10 @@ impl Connection for Reader {
         let mut result = runtime.block_on(connection.exec_iter(sql, ())).map_err(failure)?;
         let columns = result.columns().unwrap_or_default();
         let (mut rows, mut has_ended) = (Vec::<Row>::new(), false);
+        let (mut taken, mut bytes) = (0, 0);
         while !has_ended {
             let fill = async {
-                let mut bytes = 0;
-                while rows.len() < Pinner::FRAME_ROWS && bytes < Pinner::FRAME_BYTES {
+                while rows.len() < CACHED_ROWS && bytes < Pinner::FRAME_BYTES {
                     let Some(row) = result.next().await? else { return Ok(true) };
                     bytes += values::bytes(&row);
                     rows.push(row);
@@ -160,13 +163,22 @@ impl Connection for Reader {
             let mut wanted = (0..rows.len()).collect();
             for (position, column) in columns.iter().enumerate() {
                 let is_time = self.has_time && position == 0;
-                pinner.take_values(position, &mut wanted, |row| match scalar(&rows[row][position], column) {
-                    Scalar::Unusable { shown: ZERO_DATE, .. } if is_time => Some(Scalar::Null),
-                    value => Some(value),
-                });
+                pinner.take_values(
+                    position,
+                    &mut wanted,
+                    #[inline(always)]
+                    |row| {
+                        let value = rows[row].as_ref(position)?;
+                        if is_time && is_zero_date(value) { None } else { Some(scalar(value, column)) }
+                    },
+                );
             }
+            taken += rows.len();
             rows.clear();
-            sink(Batch::take(pinner)?)?;
+            if has_ended || taken >= Pinner::FRAME_ROWS || bytes >= Pinner::FRAME_BYTES {
+                sink(Batch::take(pinner)?)?;
+                (taken, bytes) = (0, 0);
+            }
         }
         Ok(())
     }

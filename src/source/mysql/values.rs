@@ -8,9 +8,8 @@ use crate::schema::{DecimalForm, Type};
 use crate::transform::Scalar;
 
 const BINARY_CHARACTER_SET: u16 = 63;
-pub const ZERO_DATE: &str = "a zero date";
 
-#[inline]
+#[inline(always)]
 pub fn scalar<'a>(value: &'a Value, column: &Column) -> Scalar<'a> {
     let unsigned = |value: u64| value.try_into().map_or(Scalar::Decimal { units: value.into(), scale: 0 }, Scalar::Int);
     match *value {
@@ -29,7 +28,7 @@ pub fn scalar<'a>(value: &'a Value, column: &Column) -> Scalar<'a> {
             let date = NaiveDate::from_ymd_opt(year.into(), month.into(), day.into()).filter(|_| year > 0);
             let time = date.and_then(|date| date.and_hms_micro_opt(hour.into(), minute.into(), second.into(), micros));
             match (time, column.column_type()) {
-                (None, _) => Scalar::Unusable { shown: ZERO_DATE, why: "no calendar has such a day" },
+                (None, _) => Scalar::Unusable { shown: "a zero date", why: "no calendar has such a day" },
                 (Some(time), MYSQL_TYPE_DATE) => Scalar::Date(time.date().to_epoch_days()),
                 (Some(time), MYSQL_TYPE_TIMESTAMP) => Scalar::Instant(time.and_utc().timestamp_micros()),
                 (Some(time), _) => Scalar::Local(time.and_utc().timestamp_micros()),
@@ -43,7 +42,12 @@ pub fn scalar<'a>(value: &'a Value, column: &Column) -> Scalar<'a> {
     }
 }
 
+pub fn is_zero_date(value: &Value) -> bool {
+    matches!(value, Value::Date(0, ..) | Value::Date(_, 0, ..) | Value::Date(_, _, 0, ..))
+}
+
 /// The server sends a decimal as its digits.
+#[inline(always)]
 fn decimal(text: &[u8]) -> Scalar<'static> {
     if text.len() > 18 {
         return Scalar::LongDecimal(String::from_utf8_lossy(text).into());
