@@ -232,7 +232,9 @@ fn a_crash_before_or_after_the_commit_is_put_right_by_the_next_run() {
         wait_until("the holder has ended", || {
             druid::tasks(&scene.name).iter().all(|task| task["statusCode"] != "RUNNING")
         });
-        assert_eq!(scene.ingest(HOUR, &[]).ends(&["loaded"]).each("version"), ["2"]);
+        // Recovery records what was published, which leaves the load itself nothing to do.
+        let outcome = if is_published { "unchanged" } else { "loaded" };
+        assert_eq!(scene.ingest(HOUR, &[]).ends(&[outcome]).each("version"), ["2"]);
         assert_eq!(scene.served_prices(), FIRST_PRICES.replace("tea", "chai"));
     }
 }

@@ -89,7 +89,7 @@ fn an_overflow_is_an_error_and_the_shrink_guard_counts_rows_before_grouping() {
     );
     for (metric, why) in [("sum(price)", "too large"), ("max(price * 2)", "conversion")] {
         scene.job = format!("{}[group]\nmetrics = {{ total = '{metric}' }}", plain.replace("decimal(8,2)", "long"));
-        scene.ingest(HOUR, &["--allow-shrink"]).fails(3, &[why]);
+        scene.ingest(HOUR, &["--allow-shrink", "--allow-schema-change"]).fails(3, &[why]);
     }
 }
 

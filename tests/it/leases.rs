@@ -79,7 +79,7 @@ fn a_run_frozen_past_its_lease_does_no_harm_when_it_wakes() {
         let frozen = scene.start("ingest", &["--interval", HOUR]);
         has_stalled.wait();
         scene.druid = scene.druid.replace(&proxy.url, &url(18888));
-        assert_eq!(scene.states(), if moment == "segments?full" { &[][..] } else { &["running"] });
+        assert_eq!(scene.states(), ["running"]);
         scene.ingest(HOUR, &[]).fails(5, &["another run", "holds 2026-03-01T10"]);
 
         signal(frozen.id(), "STOP");

@@ -127,7 +127,7 @@ fn a_mismatch_in_one_chunk_undoes_the_whole_upsert_and_the_next_run_applies_it()
 
 #[test]
 #[ignore = "needs scripts/stack"]
-fn what_an_unverified_upsert_published_is_put_right_even_if_its_file_is_gone() {
+fn what_an_unverified_upsert_published_is_finished_even_if_its_file_is_gone() {
     let mut scene = feed("direct");
     scene.write("in/1.csv", at("I,1,@09,1,1"));
     scene.upsert().ends(&["loaded"]);
@@ -140,8 +140,9 @@ fn what_an_unverified_upsert_published_is_put_right_even_if_its_file_is_gone() {
     scene.upsert().fails(4, &["503"]);
     proxy.remove_from(&mut scene);
     std::fs::remove_file(scene.path("in/2.csv")).unwrap();
-    scene.upsert().ends(&["loaded", "cleared"]);
-    assert_eq!(scene.served(&FIELDS), ["09h 1 1"]);
+    scene.upsert().ends(&[]);
+    assert_eq!(scene.served(&FIELDS), ["10h 1 5"]);
+    assert_eq!(scene.states(), ["cleared", "loaded"]);
 }
 
 #[test]
@@ -209,7 +210,7 @@ fn rows_of_another_loader_must_be_adopted_first() {
     scene.job = job.clone();
     let lose_a_row = |seen: &Seen| Fault::Rewrite(seen.text().replace("\"batchSize\"", "\"limit\":1,\"batchSize\""));
     let proxy = Proxy::before_druid(&mut scene, once("batchSize", lose_a_row));
-    scene.run("adopt", &[]).fails(3, &["incomplete", "Nothing was adopted"]);
+    scene.run("adopt", &[]).fails(3, &["incomplete", "Nothing was published"]);
     proxy.remove_from(&mut scene);
 
     assert_eq!(scene.run("adopt", &[]).ends(&["adopted"; 2]).each("rows"), ["2", "1"]);
