@@ -1,4 +1,4 @@
-//! What identifies a set of rows: figures that Druid can recompute, and a digest that it cannot.
+//! What identifies a set of rows: figures that the target can recompute, and a digest that it cannot.
 //!
 //! Both ignore row order and file boundaries. `docs/formats.md` defines the digest; stored ledgers depend on it.
 
@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
 use crate::part::{NULL_ID, Packed, Part, Values};
 use crate::schema::Kind;
 
-/// The row count, and figures for each field that Druid holds.
+/// The row count, and figures for each field that the target holds.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Figures {
     pub rows: u64,
@@ -51,30 +51,32 @@ impl Figures {
         }
     }
 
-    /// How the figures that Druid serves differ from these.
-    pub fn differences(&self, served: &Self) -> Vec<String> {
+    /// How the figures that a target serves differ from these.
+    pub fn differences(&self, served: &Self, target: &str) -> Vec<String> {
         fn compare<'a, T: Copy + Default + PartialEq + std::fmt::Display>(
             what: &'a str,
+            target: &'a str,
             staged: &'a BTreeMap<String, T>,
             served: &'a BTreeMap<String, T>,
         ) -> impl Iterator<Item = String> + 'a {
             staged.iter().filter_map(move |(name, &staged)| {
                 let served = served.get(name).copied().unwrap_or_default();
-                (served != staged).then(|| format!("the {what} of `{name}` is {served} in Druid and {staged} staged"))
+                (served != staged)
+                    .then(|| format!("the {what} of `{name}` is {served} in {target} and {staged} staged"))
             })
         }
         if self.rows != served.rows {
-            return vec![format!("Druid has {} rows and {} were staged", served.rows, self.rows)];
+            return vec![format!("{target} has {} rows and {} were staged", served.rows, self.rows)];
         }
-        compare("non-null count", &self.non_null, &served.non_null)
-            .chain(compare("sum", &self.sums, &served.sums))
+        compare("non-null count", target, &self.non_null, &served.non_null)
+            .chain(compare("sum", target, &self.sums, &served.sums))
             .collect()
     }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest {
-    /// Of the fields that Druid holds.
+    /// Of the fields that the target holds.
     #[serde(with = "hex")]
     pub loaded: u128,
     /// Of every field.

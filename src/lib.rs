@@ -1,4 +1,4 @@
-//! segmill keeps an Apache Druid datasource equal to a SQL source, one time chunk at a time.
+//! segmill keeps an Apache Druid datasource, or a PostgreSQL table, equal to a SQL source, one time chunk at a time.
 //!
 //! `run/ingest.rs` tells the story of a load. Modules import only from the groups below their own.
 
@@ -23,6 +23,7 @@ pub mod target;
 // Parts
 pub mod druid;
 pub mod format;
+pub mod postgres;
 pub mod segment;
 pub mod spill;
 pub mod store;
@@ -39,5 +40,6 @@ pub mod query;
 pub mod schema;
 pub mod stop;
 pub mod threads;
+pub mod tls;
 pub mod version;
 pub mod web;

@@ -91,7 +91,7 @@ impl Staged {
         self.fields.iter().find(is_outdated).filter(|_| self.rows() > 0)
     }
 
-    /// Whether Druid could tell these rows from the other's.
+    /// Whether the target could tell these rows from the other's.
     pub fn loads_like(&self, other: &Self) -> bool {
         let loaded = |field: &&Field| field.loaded;
         let same_fields = self.fields.iter().filter(loaded).eq(other.fields.iter().filter(loaded));
@@ -104,8 +104,9 @@ impl Staged {
 pub struct Version {
     /// Counts from 1 in each chunk.
     pub number: u32,
-    /// The version of the segments that held the rows. None if it was empty without needing any, or expired.
-    pub druid_version: Option<String>,
+    /// What tells these rows from another loader's: their segments' version, or their transaction in PostgreSQL.
+    /// None if it was empty without needing any, or expired.
+    pub mark: Option<String>,
     pub cause: Cause,
     /// Whether only `ingest --interval` may load over it.
     pub is_held: bool,
@@ -135,7 +136,7 @@ pub struct SegmentName {
 
 impl Version {
     pub fn new(number: u32, cause: Cause, staged: Staged) -> Self {
-        Self { number, druid_version: None, cause, is_held: false, replaced: Vec::new(), staged }
+        Self { number, mark: None, cause, is_held: false, replaced: Vec::new(), staged }
     }
 
     pub fn chunk(&self) -> Interval {

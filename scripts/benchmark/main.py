@@ -12,12 +12,19 @@ import peer
 import schedules
 import services
 import shapes
+import tables
 from runs import Run, ingest, print_table, settle
 from workloads import WORKLOADS, Workload
 
 PEERS = ["plain", "tuned"]
 ENGINES = ["indexer", "direct"]
-FEATURES = {"keys": keys.run_all, "shapes": shapes.run_all, "schedules": schedules.run_all, "mariadb": mariadb.run_all}
+FEATURES = {
+    "keys": keys.run_all,
+    "shapes": shapes.run_all,
+    "schedules": schedules.run_all,
+    "mariadb": mariadb.run_all,
+    "tables": tables.run_all,
+}
 WARM_UP_SHARE = 0.05
 QUERY_ROUNDS = 60
 

@@ -19,6 +19,6 @@ impl Adopt {
         let job = global.job_to_read(&self.job)?;
         let display = Display::new();
         let report = run::adopt(&job, global.options(), &|event| display.show(event)).await?;
-        Output::of_load(&report, display, "Druid has no rows that the ledger does not know")
+        Output::of_load(&report, display, "there are no rows that the ledger does not know")
     }
 }

@@ -37,13 +37,15 @@ impl Delete {
         if self.kill {
             let Losses { rows, doomed, staged_files, staged_bytes } =
                 run::losses(&job, &named, global.options()).await?;
+            let segments = job.druid().map(|_| {
+                format!("{} segments ({}) and any unused ones, and ", doomed.segments, ByteSize(doomed.segment_bytes))
+            });
             eprintln!(
-                "This destroys {} rows in {} chunks of {}: {} segments ({}) and any unused ones, and {staged_files} staged files ({}).",
+                "This destroys {} rows in {} chunks of {}: {}{staged_files} staged files ({}).",
                 HumanCount(rows),
                 named.len(),
                 job.datasource,
-                doomed.segments,
-                ByteSize(doomed.segment_bytes),
+                segments.unwrap_or_default(),
                 ByteSize(staged_bytes)
             );
             if !self.yes && !is_confirmed(&job.datasource) {

@@ -137,12 +137,17 @@ impl Global {
     }
 
     fn job_on(&self, path: &Path, engine: Option<Engine>) -> Result<Job> {
-        self.job(path).map(|job| Job { engine: engine.unwrap_or(job.engine), ..job })
+        match self.job(path)? {
+            job if engine.is_some() && job.table().is_some() => {
+                Err(Error::usage("--engine is only for Druid, and the job has a [target]"))
+            }
+            job => Ok(Job { engine: engine.unwrap_or(job.engine), ..job }),
+        }
     }
 
     /// For a command that publishes nothing, and so needs none of the direct engine's permissions.
     fn job_to_read(&self, path: &Path) -> Result<Job> {
-        self.job_on(path, Some(Engine::Indexer))
+        self.job(path).map(|job| Job { engine: Engine::Indexer, ..job })
     }
 }
 

@@ -22,7 +22,7 @@ impl Superset {
         let synced = run::sync_superset(&global.job_to_read(&job)?, global.options()).await?;
         let changes: String = synced.changes.iter().map(|change| format!("{change}\n")).collect();
         let summary = if synced.datasets == 0 {
-            "Druid has no rows yet, so there is no dataset"
+            "nothing is loaded yet, so there is no dataset"
         } else {
             "the dataset is in step, and its charts are fresh"
         };

@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::interval::{Interval, Period, Written, parse_iso};
 
 /// The datasource's rules, then the defaults. The first that applies decides.
+#[derive(Default)]
 pub struct Rules(Vec<Value>);
 
 impl Druid {

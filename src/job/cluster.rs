@@ -92,9 +92,9 @@ impl Cluster {
 }
 
 impl Job {
-    /// The upsert that adds members to `DATASOURCE_groups`. It has no source, and is handed its rows.
+    /// The upsert that adds members to `DATASOURCE_groups` in Druid. It has no source, and is handed its rows.
     pub fn mapping_job(&self) -> Option<Self> {
-        let schema = self.cluster.as_ref()?.mapping();
+        let schema = self.cluster.as_ref().filter(|_| self.table().is_none())?.mapping();
         Some(Self {
             datasource: format!("{}_groups", self.datasource),
             calendar: Calendar::new(Granularity::All, chrono_tz::UTC),

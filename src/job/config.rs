@@ -21,7 +21,7 @@ type Text = Spanned<String>;
 #[serde(deny_unknown_fields)]
 struct ConfigFile {
     store: Option<Spanned<StoreTable>>,
-    druid: Spanned<DruidTable>,
+    druid: Option<Spanned<DruidTable>>,
     #[serde(default)]
     databases: BTreeMap<String, DatabaseTable>,
     superset: Option<SupersetTable>,
@@ -133,8 +133,9 @@ impl Config {
     }
 
     pub fn druid(&self) -> Result<DruidConfig> {
-        let druid = self.written.druid.get_ref();
-        let refuse = |why| self.file.error(self.written.druid.span(), why);
+        let lacking = || self.file.error(0..0, "missing table [druid], which a job needs unless it has a [target]");
+        let written = self.written.druid.as_ref().ok_or_else(lacking)?;
+        let (druid, refuse) = (written.get_ref(), |why| self.file.error(written.span(), why));
         let service = |own: &Option<Text>| match own.as_ref().or(druid.url.as_ref()) {
             Some(url) => self.http_url(url),
             None => Err(refuse("[druid] needs the Router's `url`, or each of `overlord`, `coordinator` and `broker`")),

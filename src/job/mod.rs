@@ -9,6 +9,7 @@ mod inputs;
 mod schedule;
 mod share;
 mod source;
+mod table;
 mod toml_file;
 
 use std::num::NonZeroUsize;
@@ -27,6 +28,7 @@ pub use group::{Function, Group, Metric};
 pub use schedule::{Rhythm, Schedule, Timetable};
 pub use share::Share;
 pub use source::{Files, Hooks, Layout, Origin, Relation, Source, Sql};
+pub use table::TableConfig;
 use toml_file::{Keyword, OneOrMore, TextOr, TomlFile};
 
 use crate::error::{Result, nearest};
@@ -67,9 +69,15 @@ pub struct Job {
     pub retain: Duration,
     pub store: Location,
     pub lease: Duration,
-    pub druid: DruidConfig,
+    pub destination: Destination,
     /// If the job has `[superset]`.
     pub superset: Option<SupersetConfig>,
+}
+
+#[derive(Clone)]
+pub enum Destination {
+    Druid(Box<DruidConfig>),
+    Table(Box<TableConfig>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema, clap::ValueEnum)]
@@ -133,6 +141,8 @@ struct JobFile {
     cluster: Option<Spanned<cluster::ClusterTable>>,
     #[schemars(with = "Option<schedule::ScheduleTable>")]
     schedule: Option<Spanned<schedule::ScheduleTable>>,
+    #[schemars(with = "Option<table::TargetTable>")]
+    target: Option<Spanned<table::TargetTable>>,
     superset: Option<SupersetTable>,
 }
 
@@ -174,7 +184,13 @@ impl Job {
     /// Reads a job as if it were at this path.
     pub fn parse(path: &Path, text: String, config: Option<&Path>) -> Result<Self> {
         let file = TomlFile::new(path, text, false);
-        let written: JobFile = file.parse()?;
+        let mut written: JobFile = file.parse()?;
+        if let Some(target) = &written.target {
+            if written.engine.is_some() || written.partition_by.is_some() {
+                return Err(file.error(target.span(), "`engine` and `partition_by` are only for Druid: leave them out"));
+            }
+            table::widen_decimals(&mut written.columns, written.cluster.is_some());
+        }
         let (mode_span, mode) = written.mode.map_or((0..0, Mode::Replace), |mode| (mode.span(), mode.into_inner().0));
         let datasource = datasource(&file, written.datasource)?;
         let zone = written.timezone.map_or(Ok(Tz::UTC), |name| zone(&file, name))?;
@@ -221,11 +237,18 @@ impl Job {
         let inputs =
             inputs::Reader { file: &file, config: &config, mode, pinned: &pinned, transform: written.transform };
         let (sources, transform) = inputs.read(written.source, written.inputs)?;
+        let table =
+            written.target.map(|target| TableConfig::new(&file, &config, target, &datasource, &schema)).transpose()?;
         let superset = |own: SupersetTable| {
+            let database = own.database.or(table.as_ref().map(|table| table.server.name.clone()));
             config
                 .superset()
-                .map(|superset| SupersetConfig { database: own.database.unwrap_or(superset.database), ..superset })
+                .map(|superset| SupersetConfig { database: database.unwrap_or(superset.database), ..superset })
         };
+        let superset = written.superset.map(superset).transpose()?;
+        if table.is_some() {
+            schema = schema.loading_micros();
+        }
         let mut pinned = pinned;
         if mode == Mode::Upsert && sources[0].sql().is_none() {
             (pinned, schema) = (pinned.tracking_files(), schema.tracking_files());
@@ -255,9 +278,22 @@ impl Job {
                 .map_or(Ok(Duration::from_hours(72)), |text| file.duration(text.get_ref(), text.span()))?,
             store: config.store()?,
             lease: config.lease()?,
-            druid: config.druid()?,
-            superset: written.superset.map(superset).transpose()?,
+            destination: match table {
+                Some(table) => Destination::Table(Box::new(table)),
+                None => Destination::Druid(Box::new(config.druid()?)),
+            },
+            superset,
         })
+    }
+
+    /// Its folder on the store. A table has a ledger of its own, apart from a Druid datasource of the same name.
+    pub fn home(&self) -> String {
+        self.table()
+            .map_or_else(|| self.datasource.clone(), |table| format!("{}@{}", self.datasource, table.server.name))
+    }
+
+    pub fn druid(&self) -> Option<&DruidConfig> {
+        if let Destination::Druid(druid) = &self.destination { Some(druid) } else { None }
     }
 
     pub fn layout(&self) -> Layout {

@@ -54,8 +54,8 @@ pub struct Lease {
 }
 
 /// Every run that holds a lease, or held one and has not been fenced.
-pub async fn holders(store: &Store, datasource: &str) -> Result<Vec<Holder>> {
-    Ok(Table::new(store, datasource).read().await?.1.holders)
+pub async fn holders(store: &Store, home: &str) -> Result<Vec<Holder>> {
+    Ok(Table::new(store, home).read().await?.1.holders)
 }
 
 impl Holder {
@@ -80,7 +80,7 @@ fn this_machine() -> Option<String> {
 impl Ledger {
     /// Afterwards the ledger has all that earlier holders recorded.
     pub async fn lease(&mut self, run: &str, wanted: &[Interval], length: Duration, terms: Terms) -> Result<Lease> {
-        let (table, started) = (Table::new(&self.store, &self.datasource), Instant::now());
+        let (table, started) = (Table::new(&self.store, &self.home), Instant::now());
         let mut races = 0..MOST_RACES;
         let (chunks, bytes) = loop {
             let (tagged, mut all) = table.read().await?;
@@ -157,8 +157,8 @@ struct Table {
 }
 
 impl Table {
-    fn new(store: &Store, datasource: &str) -> Self {
-        Self { store: store.clone(), key: format!("{datasource}/leases.json") }
+    fn new(store: &Store, home: &str) -> Self {
+        Self { store: store.clone(), key: format!("{home}/leases.json") }
     }
 
     async fn read(&self) -> Result<(Option<Tagged>, Holders)> {

@@ -28,7 +28,7 @@ const RECORDS_PER_CHECKPOINT: u64 = 32;
 
 pub struct Ledger {
     store: Store,
-    datasource: String,
+    home: String,
     state: State,
     /// The runs that were fenced since it was opened.
     fenced: HashSet<String>,
@@ -43,8 +43,8 @@ struct Stamped<T> {
 
 impl Ledger {
     /// Reads the newest checkpoint and the records after it.
-    pub async fn open(store: &Store, datasource: &str) -> Result<Self> {
-        let mut ledger = Self::unread(store, datasource);
+    pub async fn open(store: &Store, home: &str) -> Result<Self> {
+        let mut ledger = Self::unread(store, home);
         if let Some((key, _)) = ledger.newest_checkpoint().await? {
             ledger.state = ledger.read(key).await?;
         }
@@ -52,8 +52,8 @@ impl Ledger {
     }
 
     /// What [`Self::quiet`] would give, from the last record alone.
-    pub async fn peek_quiet(store: &Store, datasource: &str) -> Result<Option<Quiet>> {
-        let ledger = Self::unread(store, datasource);
+    pub async fn peek_quiet(store: &Store, home: &str) -> Result<Option<Quiet>> {
+        let ledger = Self::unread(store, home);
         let last = ledger.last_record(ledger.newest_checkpoint().await?.map_or(0, |(_, records)| records)).await?;
         Ok(match ledger.read_records((last > 0).then_some(last)).await?.remove(&last) {
             Some(Record { event: Event::Quiet(quiet), .. }) if quiet.after + 1 == last => Some(quiet),
@@ -61,13 +61,8 @@ impl Ledger {
         })
     }
 
-    fn unread(store: &Store, datasource: &str) -> Self {
-        Self {
-            store: store.clone(),
-            datasource: datasource.to_owned(),
-            state: State::default(),
-            fenced: HashSet::new(),
-        }
+    fn unread(store: &Store, home: &str) -> Self {
+        Self { store: store.clone(), home: home.to_owned(), state: State::default(), fenced: HashSet::new() }
     }
 
     pub fn records(&self) -> u64 {
@@ -161,7 +156,7 @@ impl Ledger {
         self.state.apply(&record);
         if self.state.records.is_multiple_of(RECORDS_PER_CHECKPOINT) {
             // Names count down, so that the newest is listed first. Without one, opening only reads more records.
-            let key = format!("{}/checkpoints/{}", self.datasource, record_name(u64::MAX - self.state.records));
+            let key = format!("{}/checkpoints/{}", self.home, record_name(u64::MAX - self.state.records));
             self.store.create(&key, stamp(&self.state)?).await.ok();
         }
         Ok(())
@@ -194,14 +189,14 @@ impl Ledger {
 
     /// Its key, and the number of records that it sums up.
     async fn newest_checkpoint(&self) -> Result<Option<(String, u64)>> {
-        let folder = format!("{}/checkpoints", self.datasource);
+        let folder = format!("{}/checkpoints", self.home);
         let names = self.store.list(&folder, "", 1).await?;
         Ok(names.first().and_then(|name| Some((format!("{folder}/{name}"), u64::MAX - number_of(name)?))))
     }
 
     /// The checkpoints that a run which is opening the ledger now could not be reading.
     pub async fn old_checkpoints(&self) -> Result<Vec<String>> {
-        let folder = format!("{}/checkpoints", self.datasource);
+        let folder = format!("{}/checkpoints", self.home);
         Ok(self
             .store
             .list(&folder, "", usize::MAX)
@@ -213,7 +208,7 @@ impl Ledger {
     }
 
     async fn last_record(&self, at_least: u64) -> Result<u64> {
-        let names = self.store.list(&format!("{}/ledger", self.datasource), &record_name(at_least), usize::MAX).await?;
+        let names = self.store.list(&format!("{}/ledger", self.home), &record_name(at_least), usize::MAX).await?;
         Ok(names.iter().filter_map(|name| number_of(name)).fold(at_least, u64::max))
     }
 
@@ -229,7 +224,7 @@ impl Ledger {
     }
 
     fn record_key(&self, number: u64) -> String {
-        format!("{}/ledger/{}", self.datasource, record_name(number))
+        format!("{}/ledger/{}", self.home, record_name(number))
     }
 }
 

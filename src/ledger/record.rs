@@ -99,7 +99,7 @@ pub struct OutlinedColumn {
     pub name: String,
     /// Its type, without what makes no difference to its values.
     pub pinned: String,
-    /// What Druid calls it, if it has it.
+    /// What the target calls it, if it has it.
     pub field: Option<String>,
 }
 

@@ -57,6 +57,6 @@ impl Ledger {
     /// A scheduler's run ids have characters that keys should not.
     fn shard_folder(&self, run: Option<&str>) -> String {
         let run = run.map(|run| format!("{:032x}/", xxh3_128(run.as_bytes())));
-        format!("{}/shards/{}", self.datasource, run.unwrap_or_default())
+        format!("{}/shards/{}", self.home, run.unwrap_or_default())
     }
 }

@@ -158,7 +158,7 @@ impl State {
         match entry {
             Entry::Version(version) => {
                 let rows = version.staged.rows();
-                let is_expired = version.cause == Cause::Expiry || (version.druid_version.is_none() && rows > 0);
+                let is_expired = version.cause == Cause::Expiry || (version.mark.is_none() && rows > 0);
                 let chunk = self.chunk(version.chunk());
                 chunk.supersede(Some(Kept { version: version.number, rows, record, is_expired }), at);
                 chunk.settle(at, version.is_held);

@@ -162,7 +162,7 @@ impl Batches<'_> {
     async fn wait_for(&self, store: &Store, chunk: Option<Interval>) -> Result<()> {
         let Some(chunk) = chunk else { return Ok(()) };
         while !self.pace.turns.is_closed()
-            && ledger::holders(store, &self.job.datasource)
+            && ledger::holders(store, &self.job.home())
                 .await?
                 .iter()
                 .any(|holder| holder.is_live() && holder.holds(chunk))

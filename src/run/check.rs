@@ -10,6 +10,7 @@ use crate::job::{Engine, Job};
 use crate::source::{self, Scope};
 use crate::store::PIECE_BYTES;
 use crate::superset::Superset;
+use crate::target::Target;
 
 const SAMPLE_ROWS: usize = 10_000;
 
@@ -29,7 +30,10 @@ pub async fn check(job: &Job, options: Options) -> Result<Vec<Check>> {
     }
     checks.push(Check { name: "store", outcome: run.check_store().await });
     checks.push(Check { name: "schema", outcome: run.check_schema().await });
-    checks.push(Check { name: "druid", outcome: run.check_druid().await });
+    checks.push(match &run.target {
+        Target::Druid(_) => Check { name: "druid", outcome: run.check_druid().await },
+        Target::Table(table) => Check { name: "target", outcome: table.rehearse().await },
+    });
     if job.engine == Engine::Direct {
         let direct = async { Run::new(job, &[], options, &|_| {}).await?.target.check(&[]).await };
         checks.push(Check {
@@ -59,7 +63,7 @@ fn check_types(job: &Job) -> Result<String> {
 
 impl Run<'_> {
     async fn check_store(&self) -> Result<String> {
-        let key = |name: &str| format!("{}/data/check/{}/{name}", self.job.datasource, self.id);
+        let key = |name: &str| format!("{}/data/check/{}/{name}", self.job.home(), self.id);
         let tried = async {
             self.store.create(&key("condition"), "check".into()).await?;
             self.store.check_conditions(&key("condition"), "check".into()).await?;

@@ -80,9 +80,7 @@ impl Run<'_> {
                     Ending::Unchanged(current)
                 }
                 // Only something that Druid does not see has changed.
-                Some(current) if is_served => {
-                    Ending::Stored(Version { druid_version: current.druid_version, ..version })
-                }
+                Some(current) if is_served => Ending::Stored(Version { mark: current.mark, ..version }),
                 None if version.staged.rows() == 0 && !decisions.before.has_rows(chunk) => Ending::Empty,
                 current => {
                     self.guard(ledger, &version.staged, current.as_ref(), &decisions.before)?;

@@ -82,23 +82,28 @@ pub async fn delete(
 
 impl Run<'_> {
     async fn doomed(&self, ledger: &Ledger) -> Result<Doomed> {
+        let Some(druid) = self.target.druid() else { return Ok(Doomed::default()) };
         let kept = self
             .named
             .iter()
             .flat_map(|&chunk| ledger.chunk(chunk).into_iter().flat_map(Chunk::kept).map(move |kept| (chunk, kept)));
         let retired = ledger.versions(kept).await?.into_iter().flat_map(|(_, version)| version.replaced).collect();
-        self.target.doomed(&self.named, retired).await
+        druid.doomed(&self.named, retired).await
     }
 
     async fn remove_old_rows(&self, ledger: &mut Ledger, before: Survey, kills: bool) -> Result<()> {
         // A compaction that is under way would otherwise bring them back.
         ledger.check_unfenced(&self.id).await?;
-        self.target.retire_hidden(before, &self.named).await?;
+        if let Some(druid) = self.target.druid() {
+            druid.retire_hidden(before, &self.named).await?;
+        }
         let Some(span) = Interval::span(self.named.iter().copied()).filter(|_| kills) else { return Ok(()) };
         self.step("killing");
         let before = DateTime::<Utc>::MAX_UTC;
         self.commit(ledger, self.named.iter().map(|&chunk| Entry::Forgotten { chunk, before }).collect()).await?;
-        self.target.kill(&format!("segmill_{}_{}_kill", self.job.datasource, self.id), span).await?;
+        if let Some(druid) = self.target.druid() {
+            druid.kill(&format!("segmill_{}_{}_kill", self.job.datasource, self.id), span).await?;
+        }
         let copies = self.staged_copies().await?;
         ledger.check_unfenced(&self.id).await?;
         self.store.delete(&copies.into_iter().map(|file| file.key).collect::<Vec<_>>()).await

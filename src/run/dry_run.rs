@@ -42,5 +42,5 @@ pub async fn dry_run(job: &Job, named: &[Interval], options: Options) -> Result<
         bytes: 0,
         checksum: String::new(),
     });
-    Ok(DryRun { intervals: named.to_vec(), sql, files, spec: run.target.preview(&version) })
+    Ok(DryRun { intervals: named.to_vec(), sql, files, spec: run.target.preview(&version).await? })
 }

@@ -20,7 +20,7 @@ pub async fn load_due(
     progress: Progress<'_>,
 ) -> Result<Report> {
     let run = Run::new(job, &[], options, progress).await?;
-    if run.is_quiet(Ledger::peek_quiet(&run.store, &job.datasource).await?.as_ref()) {
+    if run.is_quiet(Ledger::peek_quiet(&run.store, &job.home()).await?.as_ref()) {
         return Ok(Report::default());
     }
     let Rhythm::Chunks(timetable) = schedule.rhythm else {
@@ -40,7 +40,7 @@ pub async fn load_due(
 
 /// The newest of the chunks that [`load_due`] would load.
 pub async fn due_chunks(job: &Job, schedule: &Schedule, options: Options) -> Result<Vec<Interval>> {
-    let ledger = Ledger::open(&Store::open(&job.store).await, &job.datasource).await?;
+    let ledger = Ledger::open(&Store::open(&job.store).await, &job.home()).await?;
     let mut chunks = schedule
         .timetable()
         .map_or_else(Vec::new, |timetable| due(timetable, &ledger, options.now().timestamp_millis()));

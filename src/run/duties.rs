@@ -5,10 +5,12 @@ use tokio::task::block_in_place;
 use super::{Options, Report, Run};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
-use crate::job::Job;
+use crate::job::{Database, Hooks, Job};
 use crate::ledger::{Duty, Entry, Ledger};
+use crate::schema::{Relation, Schema};
 use crate::source;
 use crate::superset::{Superset, Synced};
+use crate::target::Target;
 
 /// Syncs Superset whether or not that is owed.
 pub async fn sync_superset(job: &Job, options: Options) -> Result<Synced> {
@@ -22,8 +24,7 @@ pub async fn sync_superset(job: &Job, options: Options) -> Result<Synced> {
 impl Run<'_> {
     /// The entries that go with a change to this time.
     pub(super) fn duties(&self, span: Interval) -> Vec<Entry> {
-        let has_hook =
-            self.job.sources.iter().filter_map(|source| source.sql()).any(|sql| !sql.hooks.on_change.is_empty());
+        let has_hook = self.hooks().any(|(hooks, ..)| !hooks.on_change.is_empty());
         let duties = [has_hook.then_some(Duty::OnChange), self.job.superset.as_ref().map(|_| Duty::Superset)];
         duties.into_iter().flatten().map(|duty| Entry::Owed { duty, span }).collect()
     }
@@ -44,11 +45,52 @@ impl Run<'_> {
         }
         if let Some(owed) = ledger.owed(Duty::OnChange).filter(|_| report.afterwards.is_none()) {
             report.afterwards = match block_in_place(|| {
-                self.job.sources.iter().try_for_each(|source| source::run_on_change(source, owed.span))
+                self.hooks().try_for_each(|(hooks, database, schema)| {
+                    source::run_hook("on_change", &hooks.on_change, &database, schema, owed.span)
+                })
             }) {
                 Ok(()) => self.pay(ledger, Duty::OnChange, owed.record).await.err(),
                 Err(error) => Some(error.note("The load itself stands, and the next run tries the hook again.")),
             };
+        }
+    }
+
+    /// The target's `after` hook runs however the run ended. A source's runs with its read.
+    pub(super) fn run_after_hook(&self, outcome: Result<Report>) -> Result<Report> {
+        let Some(table) = self.job.table() else { return outcome };
+        let (database, span) = (Database::Postgres(table.server.clone()), Interval::span(self.named.iter().copied()));
+        let hook = || {
+            source::run_hook("after", &table.hooks.after, &database, &self.job.schema, span.unwrap_or(Interval::ALL))
+        };
+        match (outcome, block_in_place(hook)) {
+            (Ok(report), Err(error)) if report.afterwards.is_none() => {
+                Ok(Report { afterwards: Some(error.note("That undoes nothing that was loaded.")), ..report })
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    /// Those of each source, and then the target's.
+    fn hooks(&self) -> impl Iterator<Item = (&Hooks, Database, &Schema)> {
+        let sources = self
+            .job
+            .sources
+            .iter()
+            .filter_map(|source| source.sql().map(|sql| (&sql.hooks, sql.database.clone(), &source.schema)));
+        sources.chain(
+            self.job.table().map(|table| (&table.hooks, Database::Postgres(table.server.clone()), &self.job.schema)),
+        )
+    }
+
+    /// Each table or view that analysts query, with its columns.
+    pub(super) async fn relations(&self, span: Interval) -> Result<Vec<Relation>> {
+        match &self.target {
+            Target::Table(table) => table.relations().await,
+            Target::Druid(druid) => Ok(vec![Relation {
+                schema: "druid".to_owned(),
+                name: self.job.datasource.clone(),
+                columns: druid.columns(span).await?,
+            }]),
         }
     }
 
@@ -58,8 +100,8 @@ impl Run<'_> {
             .superset
             .as_ref()
             .ok_or_else(|| Error::usage("the job has no [superset] table: add one, which may be empty"))?;
-        let (superset, columns) = tokio::try_join!(Superset::log_in(config), self.target.columns(span))?;
-        let synced = superset.sync(self.job, &columns).await?;
+        let (superset, relations) = tokio::try_join!(Superset::log_in(config), self.relations(span))?;
+        let synced = superset.sync(self.job, &relations).await?;
         if let Some(owed) = ledger.owed(Duty::Superset) {
             self.pay(ledger, Duty::Superset, owed.record).await?;
         }

@@ -46,7 +46,7 @@ impl Run<'_> {
             Error::usage(changes.iter().map(|(column, how)| format!("column `{}` {how}", column.name)).join("; "));
         if let Some(config) = &self.job.superset {
             let fields: Vec<String> = changes.iter().filter_map(|(column, _)| column.field.clone()).collect();
-            error = error.note(match async { Superset::log_in(config).await?.charts_using(&self.job.datasource, &fields).await }.await {
+            error = error.note(match async { Superset::log_in(config).await?.charts_using(self.job, &fields).await }.await {
                 Ok(charts) if charts.is_empty() => "No Superset chart uses that.".to_owned(),
                 Ok(charts) => format!("These Superset charts use that, and one that filters on a lost column shows unfiltered numbers: {}.", charts.join(", ")),
                 Err(cause) => format!("Superset could not say which charts use that: {cause}"),
@@ -67,7 +67,10 @@ impl Run<'_> {
                 Type::Decimal { scale, form, .. } => format!("decimal of scale {scale} as {form:?}").to_lowercase(),
                 other => other.to_string(),
             },
-            field: column.load.then(|| schema.fields()[schema.fields_of(position).start].name.clone()),
+            field: column.load.then(|| match job.table() {
+                Some(_) => column.name.clone(),
+                None => schema.fields()[schema.fields_of(position).start].name.clone(),
+            }),
         };
         Outline {
             key: job.key.iter().map(|&column| job.pinned.columns[column].name.clone()).sorted().collect(),

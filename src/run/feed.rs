@@ -15,7 +15,7 @@ impl Run<'_> {
         let feed = self.stored_feed(ledger)?;
         if let Some(unknown) = self.target.holding_rows(&self.unknown_time(ledger)).await?.first() {
             return Err(Error::data(format!(
-                "Druid has rows in {unknown} that segmill did not load, so their keys are not known"
+                "the target has rows in {unknown} that segmill did not load, so their keys are not known"
             ))
             .note("Run `segmill adopt` on this job to take them over."));
         }
@@ -104,6 +104,6 @@ impl Run<'_> {
 
     /// It blocks.
     pub(super) fn map(&self, root: &Option<String>) -> Result<Map<'_>> {
-        Map::open(&self.uploads, format!("{}/index/{}/", self.job.datasource, self.id), root.as_ref(), LEAF_BYTES)
+        Map::open(&self.uploads, format!("{}/index/{}/", self.job.home(), self.id), root.as_ref(), LEAF_BYTES)
     }
 }

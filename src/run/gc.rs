@@ -99,11 +99,11 @@ impl Run<'_> {
     }
 
     async fn sweep(&self, ledger: &mut Ledger, collected: &mut Collected) -> Result<()> {
-        let name = &self.job.datasource;
+        let name = &self.job.home();
         let drafts = async || self.store.list(&format!("{name}/drafts"), "", usize::MAX).await;
         let own = Listing::of(&self.store, &[format!("{name}/data/"), format!("{name}/index/")]).await?;
         let mut deep = None;
-        if let Some(location) = &self.job.druid.deep_storage
+        if let Some(location) = self.job.druid().and_then(|druid| druid.deep_storage.as_ref())
             && !drafts().await?.is_empty()
         {
             deep = Some(Listing::of(&Store::open(location).await, &[format!("{name}/")]).await?);

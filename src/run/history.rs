@@ -30,7 +30,7 @@ pub struct Past {
 
 /// By chunk, and newest first. With no chunks named, those that an upsert's kept runs changed.
 pub async fn history(job: &Job, named: &[Interval]) -> Result<Vec<Past>> {
-    let ledger = Ledger::open(&Store::open(&job.store).await, &job.datasource).await?;
+    let ledger = Ledger::open(&Store::open(&job.store).await, &job.home()).await?;
     let run_of = |record: u64| ledger.runs().binary_search_by_key(&record, |run| run.record).ok().map(|_| record);
     let kept = ledger.chunks().flat_map(|(chunk, state)| state.kept().map(move |kept| (chunk, kept)));
     let wanted =

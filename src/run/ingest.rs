@@ -10,6 +10,7 @@ use crate::job::{Job, Mode};
 use crate::ledger::{Entry, Ledger, Terms};
 use crate::progress::Progress;
 use crate::shape::{Mapping, Summary};
+use crate::target::Target;
 
 /// Makes the `named` chunks, which must be in order, equal to the source. With none, takes a whole snapshot or applies
 /// an upsert's changes.
@@ -79,9 +80,12 @@ impl Run<'_> {
 
     /// A row must never be served before its group's members are.
     async fn extend_mapping(&self, clustered: Option<Mapping>) -> Result<Option<Summary>> {
-        let (Some(job), Some(Mapping { members, summary })) = (self.job.mapping_job(), clustered) else {
-            return Ok(None);
-        };
+        let Some(Mapping { members, summary }) = clustered else { return Ok(None) };
+        if let Target::Table(table) = &self.target {
+            table.add_members(members);
+            return Ok(Some(summary));
+        }
+        let job = self.job.mapping_job().expect("the job is clustered");
         self.step("mapping");
         let extend = async {
             let run = Run {

@@ -18,6 +18,7 @@ mod gc;
 mod grid;
 mod history;
 mod ingest;
+mod overshadow;
 mod publish;
 mod record;
 mod replace;
@@ -98,7 +99,7 @@ struct Run<'a> {
     has_begun_publishing: AtomicBool,
     store: Store,
     uploads: Uploads,
-    target: Target,
+    target: Target<'a>,
 }
 
 /// New versions, and what goes with them.
@@ -131,7 +132,7 @@ impl<'a> Run<'a> {
     }
 
     async fn open_ledger(&self) -> Result<Ledger> {
-        Ledger::open(&self.store, &self.job.datasource).await
+        Ledger::open(&self.store, &self.job.home()).await
     }
 
     /// The files staged so far are kept from here on, since the record may name them even if this fails.

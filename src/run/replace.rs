@@ -70,7 +70,7 @@ impl Run<'_> {
         let is_whole = self.named.is_empty() || (job.mode == Mode::Snapshot && !job.key.is_empty()) || job.has_op();
         let reading = self.open(if is_whole { Scope::All } else { Scope::Chunks(&self.named) })?;
         let rows = if job.key.is_empty() {
-            self.read(reading)
+            self.read(job, reading)
         } else {
             let merge = self.new_merge();
             self.read_into(&merge, reading, Origin::Change, None)?;
@@ -104,7 +104,7 @@ impl Run<'_> {
         self.stage_anew(&Vec::from_iter(chunks)).await
     }
 
-    /// The chunks in which Druid has rows that the ledger does not account for.
+    /// The chunks in which the target has rows that the ledger does not account for.
     pub(super) async fn foreign_chunks(&self, ledger: &Ledger) -> Result<Vec<Interval>> {
         let spans = self.target.holding_rows(&self.unknown_time(ledger)).await?;
         let mut chunks: Vec<Interval> =

@@ -79,7 +79,12 @@ impl Run<'_> {
             ));
             // Should this run end here, the chunk is known to be unverified.
             self.announce(ledger, vec![chunk]).await?;
-            let returned = self.target.bring_back(&decisions.before, chunk, &segments).await;
+            let returned = self
+                .target
+                .druid()
+                .expect("only Druid has segments")
+                .bring_back(&decisions.before, chunk, &segments)
+                .await;
             decisions.done.push(
                 returned.map_or_else(|error| Done::failed(chunk, error), |()| Done { chunk, ending: Ending::Returned }),
             );

@@ -11,8 +11,9 @@ use crate::druid::Rules;
 use crate::error::Result;
 use crate::interval::Interval;
 use crate::job::Mode;
-use crate::ledger::{Entry, Event, Ledger, Plan, Record, Terms};
+use crate::ledger::{self, Entry, Event, Holder, Ledger, Plan, Record, Terms};
 use crate::stop;
+use crate::target::Target;
 use crate::version::{Cause, Version};
 
 /// What a run has once its chunks are its own, and nothing is left under way in them.
@@ -45,7 +46,7 @@ impl Run<'_> {
         let mut session = Session { ledger, rules, held: lease.chunks.clone(), finished_rollback: Report::default() };
 
         let outcome = stop::unless_stopped(async {
-            self.target.begin().await?;
+            self.clear_the_way().await?;
             self.recover(&mut session).await?;
             let mut report = work(&mut self, &mut session).await?;
             self.do_duties(&mut session.ledger, &mut report).await;
@@ -54,6 +55,7 @@ impl Run<'_> {
         .await;
 
         tokio::join!(self.uploads.discard(|_| true), self.target.tidy());
+        let outcome = self.run_after_hook(outcome);
         lease.release().await;
         let state = match self.has_begun_publishing.into_inner() {
             true => "Publishing had begun, and may still take effect. The next run finishes it.",
@@ -65,6 +67,19 @@ impl Run<'_> {
             .map_err(|error| if error.message.ends_with(state) { error } else { error.note(state) })
     }
 
+    async fn clear_the_way(&self) -> Result<()> {
+        match &self.target {
+            Target::Druid(druid) => druid.begin().await,
+            Target::Table(table) => {
+                let live = async {
+                    let holders = ledger::holders(&self.store, &self.job.home()).await?;
+                    Ok(holders.into_iter().filter(Holder::is_live).map(|holder| holder.run).collect())
+                };
+                table.evict_all_but(live).await
+            }
+        }
+    }
+
     async fn recover(&mut self, Session { ledger, held, finished_rollback, .. }: &mut Session) -> Result<()> {
         let spans = Interval::union(held.iter().copied());
         let ours = || ledger.chunks().filter(|(chunk, _)| chunk.without(&spans) != [*chunk]).map(|(_, state)| state);
@@ -74,7 +89,9 @@ impl Run<'_> {
             return Ok(());
         }
         self.step("recovering");
-        self.target.settle(tasks).await?;
+        if let Some(druid) = self.target.druid() {
+            druid.settle(tasks).await?;
+        }
         for (number, Record { run, at, event }) in ledger.read_records(plans).await? {
             let Event::Plan(mut plan) = event else { continue };
             let planned = plan.versions.len();
@@ -113,10 +130,15 @@ impl Run<'_> {
                 .collect()
         };
         let versions: Vec<_> = plan.versions.iter().map(|version| (&version.staged, tasks(version.chunk()))).collect();
-        let (before, landed) = self.target.resume(run, &versions).await?;
+        let (before, landed) = match self.target.druid() {
+            Some(druid) => druid.resume(run, &versions).await?,
+            None => Default::default(),
+        };
+        // A transaction that was about to commit may have. Publishing it again is right either way.
+        let may_have_committed = self.target.druid().is_none() && versions.iter().any(|(_, tasks)| !tasks.is_empty());
         let mut current = ledger.current(&versions.iter().map(|(staged, _)| staged.chunk).collect::<Vec<_>>()).await?;
-        let wanted =
-            plan.versions.into_iter().filter(|version| !plan.together.is_empty() || landed.contains(&version.chunk()));
+        let wants_all = may_have_committed || !plan.together.is_empty();
+        let wanted = plan.versions.into_iter().filter(|version| wants_all || landed.contains(&version.chunk()));
         let change = |version: Version| Change {
             previous: current.remove(&version.chunk()).filter(|_| version.replaced.is_empty()),
             has_landed: landed.contains(&version.chunk()),

@@ -8,13 +8,14 @@ use super::Run;
 use super::decide::Decisions;
 use crate::error::Result;
 use crate::interval::Interval;
-use crate::job::Mode;
+use crate::job::{Job, Mode};
 use crate::merge::{Merge, Origin, Provenance, Unsettled};
 use crate::progress::Event;
 use crate::shape;
 use crate::source::{Batch, Reading, Scope};
 use crate::stage::{self, Limits, Settings, Stager};
 use crate::stop;
+use crate::target::Datasource;
 use crate::threads::{self, Queue};
 use crate::transform::{Flow, Stored, Tally};
 use crate::version::Staged;
@@ -22,18 +23,19 @@ use crate::version::Staged;
 impl<'a> Run<'a> {
     /// Makes a version of each of these chunks, and of any other that gets rows. It blocks.
     pub(super) fn stage(&self, chunks: &[Interval], rows: Flow) -> Result<Vec<Staged>> {
-        let memory = self.shares().staging;
-        let rows = match self.job.partition_by.is_empty() || !self.target.builds_segments() {
+        let (memory, druid) = (self.shares().staging, self.target.druid());
+        let rows = match self.job.partition_by.is_empty() || !druid.is_some_and(Datasource::builds_segments) {
             true => rows,
             false => {
                 let limits = Limits::new(memory / threads::count());
                 shape::partition(self.job, rows, self.shares().each, |row_bytes| limits.rows_that_fit(row_bytes))?
             }
         };
-        let settings = Settings { run: &self.id, memory, readers: rows.threads, file_rows: self.target.file_rows() };
+        let file_rows = druid.map_or(usize::MAX, Datasource::file_rows);
+        let settings = Settings { run: &self.id, memory, readers: rows.threads, file_rows };
         // Most chunks of a snapshot turn out unchanged, and a shard publishes nothing.
         let is_wanted = self.job.mode != Mode::Snapshot && self.job.share.is_none();
-        let on_part = |chunk, part| if is_wanted { self.target.take(chunk, part) } else { Ok(()) };
+        let on_part = |chunk, part| druid.filter(|_| is_wanted).map_or(Ok(()), |druid| druid.take(chunk, part));
         let stager = Stager::new(self.job, chunks, settings, &self.uploads, &on_part);
         stager.take(rows)?;
         stager.finish()
@@ -64,9 +66,9 @@ impl<'a> Run<'a> {
         Merge::new(self.job, self.named.len(), self.shares().each)
     }
 
-    pub(super) fn read<'r>(&'r self, reading: Reading<'r>) -> Flow<'r> {
+    pub(super) fn read<'r>(&'r self, job: &'r Job, reading: Reading<'r>) -> Flow<'r> {
         Flow::new(reading.readers(), move |drain| {
-            let tally = reading.read(&|pour| drain(&mut |sink| pour(&mut |batch| sink(self.stored(&batch)?))))?;
+            let tally = reading.read(&|pour| drain(&mut |sink| pour(&mut |batch| sink(self.stored(job, &batch)?))))?;
             self.warn_of(tally);
             Ok(())
         })
@@ -83,7 +85,7 @@ impl<'a> Run<'a> {
         let tally = reading.read(&|pour| {
             merge.write(|writer| {
                 pour(&mut |batch| {
-                    let stored = self.stored(&batch)?;
+                    let stored = self.stored(self.job, &batch)?;
                     let provenance = Provenance::of(&batch.frame, self.job.pinned.columns.len(), batch.file)?;
                     match only.map(|keys| keys.among(&stored)) {
                         Some(wanted) => writer.push(&stored.filter(&wanted)?, origin, &provenance.filter(&wanted)),
@@ -109,13 +111,13 @@ impl<'a> Run<'a> {
     }
 
     /// Gives the engine the rows of any of these versions that it has not seen being staged.
-    pub(super) fn restage(&self, versions: &[&Staged]) -> Result<()> {
-        let unseen = versions.iter().filter(|staged| self.target.needs_rows(staged.chunk));
+    pub(super) fn restage(&self, druid: &Datasource, versions: &[&Staged]) -> Result<()> {
+        let unseen = versions.iter().filter(|staged| druid.needs_rows(staged.chunk));
         let files = Queue::new(unseen.flat_map(|staged| staged.files.iter().map(move |file| (staged, file))).collect());
         block_in_place(|| {
             threads::on_each(threads::count(), || {
                 while let Some((staged, file)) = files.next() {
-                    self.target.take(staged.chunk, stage::read_part(&self.uploads, staged, file)?)?;
+                    druid.take(staged.chunk, stage::read_part(&self.uploads, staged, file)?)?;
                 }
                 Ok(())
             })
@@ -128,7 +130,7 @@ impl<'a> Run<'a> {
             .changes
             .iter()
             .map(|change| &change.version.staged)
-            .filter(|staged| !self.target.needs_rows(staged.chunk));
+            .filter(|staged| self.target.druid().is_some_and(|druid| !druid.needs_rows(staged.chunk)));
         block_in_place(|| {
             unread.flat_map(|staged| &staged.files).try_for_each(|file| stage::fetch(&self.uploads, file).map(drop))
         })
@@ -140,10 +142,10 @@ impl<'a> Run<'a> {
         self.uploads.discard(|key| key.rfind('/').is_some_and(|slash| folders.contains(&key[..=slash]))).await;
     }
 
-    fn stored(&self, batch: &Batch) -> Result<Stored> {
+    fn stored(&self, job: &Job, batch: &Batch) -> Result<Stored> {
         stop::check()?;
         (self.progress)(Event::Rows(batch.frame.height()));
-        Stored::new(&self.job.pinned, &batch.frame, batch.file.map(|(name, _)| name))
+        Stored::new(&job.pinned, &batch.frame, batch.file.map(|(name, _)| name))
     }
 
     fn warn_of(&self, tally: Tally) {

@@ -55,9 +55,8 @@ pub struct ChunkStatus {
 
 /// Of the given chunks, or else of all from the first to the last that is known or due. A gap is then one entry.
 pub async fn status(job: &Job, chunks: Option<&[Interval]>, now: DateTime<Utc>) -> Result<Status> {
-    let store = Store::open(&job.store).await;
-    let (ledger, mut holders) =
-        tokio::try_join!(Ledger::open(&store, &job.datasource), ledger::holders(&store, &job.datasource))?;
+    let (store, home) = (Store::open(&job.store).await, job.home());
+    let (ledger, mut holders) = tokio::try_join!(Ledger::open(&store, &home), ledger::holders(&store, &home))?;
     holders.retain(Holder::is_live);
     let known: BTreeMap<Interval, Option<&Chunk>> = match chunks {
         Some(chunks) => chunks.iter().map(|&chunk| (chunk, ledger.chunk(chunk))).collect(),
@@ -123,7 +122,8 @@ pub async fn status(job: &Job, chunks: Option<&[Interval]>, now: DateTime<Utc>) 
 /// Those of the tasks that Druid is running. Status is wanted most when Druid is down, so that is no error.
 async fn running<'a>(job: &Job, tasks: HashSet<&'a String>) -> HashSet<&'a String> {
     let mut running = HashSet::new();
-    let Some(Ok(druid)) = (!tasks.is_empty()).then(|| Druid::new(&job.druid, &job.datasource)) else { return running };
+    let druid = job.druid().filter(|_| !tasks.is_empty()).map(|config| Druid::new(config, &job.datasource));
+    let Some(Ok(druid)) = druid else { return running };
     for task in tasks {
         match druid.task_state(task).await {
             Ok(state) => running.extend((state == TaskState::Running).then_some(task)),

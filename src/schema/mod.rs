@@ -36,10 +36,18 @@ pub enum Kind {
 pub struct Field {
     pub name: String,
     pub kind: Kind,
-    /// Whether Druid is told of it.
+    /// Whether the target has it.
     pub loaded: bool,
     /// Whether Druid keeps a bitmap index for it.
     pub indexed: bool,
+}
+
+/// A table or a view of a target, as SQL clients see it.
+pub struct Relation {
+    pub schema: String,
+    pub name: String,
+    /// Each with its SQL type. There are none until something is loaded.
+    pub columns: Vec<(String, String)>,
 }
 
 impl Schema {
@@ -58,6 +66,15 @@ impl Schema {
     /// Adds [`FILE_FIELD`] as the last field.
     pub fn tracking_files(mut self) -> Self {
         self.fields.push(Field { name: FILE_FIELD.to_owned(), kind: Kind::String, loaded: false, indexed: false });
+        self
+    }
+
+    /// For a target that holds timestamps whole, so that a change of a microsecond is published and verified.
+    pub fn loading_micros(mut self) -> Self {
+        for column in 0..self.columns.len() {
+            let fields = self.fields_of(column);
+            self.fields[fields].iter_mut().for_each(|field| field.loaded = self.columns[column].load);
+        }
         self
     }
 
@@ -127,4 +144,9 @@ impl Column {
 /// The fields that become Druid's dimensions.
 pub fn dimensions(fields: &[Field]) -> impl Iterator<Item = &Field> {
     fields.iter().filter(|field| field.loaded && field.name != TIME_FIELD)
+}
+
+/// A name as standard SQL writes it.
+pub fn quote(identifier: &str) -> String {
+    format!("\"{}\"", identifier.replace('"', "\"\""))
 }

@@ -7,6 +7,7 @@ use super::{mysql, postgres, sqlite};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::job::{Database, Source};
+use crate::schema::Schema;
 
 /// Those of one read. The connection that runs `before` does the reading, and runs `after` when it is dropped.
 #[derive(Clone)]
@@ -57,28 +58,22 @@ fn run(
     ran.map_err(|error| error.context(format!("the `{name}` hook")))
 }
 
-/// `span` holds every chunk that changed. It blocks.
-pub fn run_on_change(source: &Source, span: Interval) -> Result<()> {
-    let Some(sql) = source.sql().filter(|sql| !sql.hooks.on_change.is_empty()) else { return Ok(()) };
-    let (statements, span) = (&sql.hooks.on_change, span.within(Interval::ALL));
-    match &sql.database {
+/// Runs a hook on a connection of its own. It blocks.
+pub fn run_hook(name: &str, statements: &[String], database: &Database, schema: &Schema, span: Interval) -> Result<()> {
+    let span = span.within(Interval::ALL);
+    match database {
+        _ if statements.is_empty() => Ok(()),
         Database::Postgres(database) => {
-            let session = postgres::Session::connect(database, source.schema.zone)?;
-            run("on_change", statements, span, postgres::literal, |sql| session.execute(sql))
+            let session = postgres::Session::connect(database, schema.zone)?;
+            run(name, statements, span, postgres::literal, |sql| session.execute(sql))
         }
         Database::MySql(database) => {
             let mut session = mysql::Session::connect(database)?;
-            run("on_change", statements, span, mysql::literal, |sql| session.execute(sql))
+            run(name, statements, span, mysql::literal, |sql| session.execute(sql))
         }
         Database::Sqlite(path) => {
-            let database = sqlite::Sqlite::open(path, &source.schema, true)?;
-            run(
-                "on_change",
-                statements,
-                span,
-                |time| sqlite::literal(time, &source.schema),
-                |sql| database.execute(sql),
-            )
+            let database = sqlite::Sqlite::open(path, schema, true)?;
+            run(name, statements, span, |time| sqlite::literal(time, schema), |sql| database.execute(sql))
         }
     }
 }

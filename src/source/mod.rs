@@ -10,14 +10,13 @@ mod mysql;
 mod postgres;
 mod sql;
 mod sqlite;
-mod tls;
 
 use polars_core::frame::DataFrame;
 
 pub use combine::{Reading, plan};
 pub use describe::{Described, describe, sample};
 pub use files::{SourceFile, list_files};
-pub use hooks::run_on_change;
+pub use hooks::run_hook;
 use input::{Connection, Opened, Request, Statement};
 
 use crate::error::Result;

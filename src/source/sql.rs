@@ -6,10 +6,6 @@ use crate::interval::Interval;
 use crate::job::Relation;
 use crate::transform::Window;
 
-pub fn quote(identifier: &str) -> String {
-    format!("\"{}\"", identifier.replace('"', "\"\""))
-}
-
 /// A user's query, split at each `{{start}}` and `{{end}}`.
 pub struct Template<'a> {
     pieces: Vec<(&'a str, Bound)>,

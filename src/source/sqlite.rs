@@ -17,6 +17,7 @@ use super::{Batch, Connection, Described, Opened, Request, Sink, Statement};
 use crate::error::{Error, Result, excerpt};
 use crate::interval::iso;
 use crate::job::{Relation, Sql};
+use crate::schema::quote;
 use crate::schema::{Schema, TimeFormat};
 use crate::transform::{Pinner, Scalar, Window, instant_of};
 
@@ -39,7 +40,7 @@ pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
     request.hooks.run_before(|instant| literal(instant, request.pinned), |sql| sqlite.execute(sql))?;
     sqlite.execute("PRAGMA query_only = ON; BEGIN")?;
     let sources = match &source.relation {
-        Relation::Table(table) => vec![(format!("SELECT * FROM {}", sql::quote(table)), request.window())],
+        Relation::Table(table) => vec![(format!("SELECT * FROM {}", quote(table)), request.window())],
         Relation::Query(query) => {
             if Template::new(query).has_bounds() {
                 refuse_digit_patterns(request.pinned)?;
@@ -51,11 +52,11 @@ pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
         let described = sqlite.connection.prepare(&sources[0].0).map_err(failure)?;
         let names: Vec<&str> = described.column_names().collect();
         let positions = sql::find_columns(request, &source.relation, &names)?;
-        positions.into_iter().map(|position| sql::quote(names[position])).collect::<Vec<_>>().join(", ")
+        positions.into_iter().map(|position| quote(names[position])).collect::<Vec<_>>().join(", ")
     };
     let statement = |(query, window): (String, Window)| {
         let from = match &source.relation {
-            Relation::Table(table) => sql::quote(table),
+            Relation::Table(table) => quote(table),
             Relation::Query(_) => sql::subquery(&query),
         };
         Statement { sql: format!("SELECT {columns} FROM {from}"), window }
@@ -72,7 +73,7 @@ pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
 pub fn describe(path: &Path, relation: &Relation, schema: &Schema) -> Result<Vec<Described>> {
     let sqlite = Sqlite::open(path, schema, false)?;
     let (query, table) = match relation {
-        Relation::Table(table) => (format!("SELECT * FROM {}", sql::quote(table)), table.as_str()),
+        Relation::Table(table) => (format!("SELECT * FROM {}", quote(table)), table.as_str()),
         Relation::Query(query) => (sql::unbounded(query, |instant| literal(instant, schema)), ""),
     };
     let describe = |name: &str| {

@@ -143,7 +143,7 @@ pub fn empty(job: &Job, chunk: Interval) -> Staged {
 }
 
 pub fn chunk_folder(job: &Job, chunk: Interval) -> String {
-    format!("{}/data/{}/", job.datasource, chunk.slug())
+    format!("{}/data/{}/", job.home(), chunk.slug())
 }
 
 /// Where one run keeps one chunk's files.

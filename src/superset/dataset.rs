@@ -6,8 +6,8 @@
 use serde_json::{Value, json};
 
 use super::scaled::{self, Scaled};
-use crate::job::Job;
-use crate::schema::{Column, DecimalForm, Type};
+use crate::job::{Job, MEMBER_COUNT};
+use crate::schema::{Column, DecimalForm, Type, quote};
 
 pub struct Dataset {
     columns: Vec<Value>,
@@ -32,23 +32,18 @@ impl Dataset {
         }
     }
 
-    /// Makes the physical columns Druid's, unless it has none. Gives those that a calculated column hides.
-    pub fn follow(&mut self, druids: &[(String, String)]) -> Vec<String> {
+    /// Makes the physical columns the target's, unless it has none. Gives those that a calculated column hides.
+    pub fn follow(&mut self, served: &[(String, String)], superset_type: fn(&str) -> &str) -> Vec<String> {
         let is_lost = |column: &mut Value| {
             !is_calculated(column)
-                && !druids.is_empty()
-                && druids.iter().all(|(name, _)| column["column_name"] != **name)
+                && !served.is_empty()
+                && served.iter().all(|(name, _)| column["column_name"] != **name)
         };
         let lost: Vec<Value> = self.columns.extract_if(.., is_lost).collect();
         self.changes.extend(lost.iter().map(|column| format!("removed {}", column["column_name"])));
         let mut hidden = Vec::new();
-        for (name, sql_type) in druids {
-            let kind = match sql_type.as_str() {
-                "VARCHAR" => "STRING",
-                "BIGINT" | "TIMESTAMP" => "LONG",
-                "FLOAT" | "DOUBLE" => "FLOAT",
-                other => other,
-            };
+        for (name, sql_type) in served {
+            let kind = superset_type(sql_type);
             let is_plain = |own: &Value| ["STRING", "LONG", "FLOAT"].iter().any(|plain| own == plain);
             match self.columns.iter_mut().find(|column| column["column_name"] == **name) {
                 Some(column) if is_calculated(column) => hidden.push(name.clone()),
@@ -59,13 +54,31 @@ impl Dataset {
                 }
                 Some(_) => {}
                 None => {
-                    self.columns.push(json!({"column_name": name, "type": kind}));
+                    self.columns.push(json!({"column_name": name, "type": kind, "is_dttm": kind == "DATE" || kind.starts_with("TIMESTAMP")}));
                     self.changes.push(format!("added {name:?}"));
                 }
             }
         }
         self.has_new_columns = !self.changes.is_empty();
         hidden
+    }
+
+    /// Gives each of a table's decimals a sum, which is weighted where a row stands for a group.
+    pub fn sum_decimals(&mut self, job: &Job, served: &[(String, String)]) {
+        let has = |name: &str| served.iter().any(|(own, _)| own == name);
+        let is_weighted = job.cluster.is_some() && has(MEMBER_COUNT);
+        for column in job
+            .schema
+            .columns
+            .iter()
+            .filter(|column| matches!(column.pinned, Type::Decimal { .. }) && has(&column.name))
+        {
+            let metric = format!("sum_{}", column.name);
+            let sum = json!({"metric_name": metric, "expression": scaled::sum(&quote(&column.name), is_weighted)});
+            if put(&mut self.metrics, sum, "metric_name", &column.name) {
+                self.changes.push(format!("calculated {metric:?}"));
+            }
+        }
     }
 
     /// Gives each scaled decimal a column in its own units, and a sum that divides only at the end.
@@ -107,7 +120,7 @@ impl Dataset {
                 |metric: &mut Value| metric["metric_name"] == format!("sum_{name}") && Scaled::is_behind(metric, &name);
             let (sum, kind) = (self.metrics.extract_if(.., is_its_sum).next(), druids_type(&name));
             if let Some(mut sum) = sum.filter(|_| kind.is_some_and(|kind| kind != "VARCHAR")) {
-                sum["expression"] = scaled::sum(&scaled::quote(&name), job.cluster.is_some()).into();
+                sum["expression"] = scaled::sum(&quote(&name), job.cluster.is_some()).into();
                 self.metrics.push(sum);
             }
             if kind.is_some() {
@@ -139,6 +152,16 @@ impl Dataset {
             .filter(uses)
             .filter_map(|entry| entry["column_name"].as_str().or(entry["metric_name"].as_str()));
         names.map(str::to_owned).chain(columns.iter().cloned()).collect()
+    }
+}
+
+/// What Superset calls one of Druid's SQL types.
+pub fn druid_type(sql_type: &str) -> &str {
+    match sql_type {
+        "VARCHAR" => "STRING",
+        "BIGINT" | "TIMESTAMP" => "LONG",
+        "FLOAT" | "DOUBLE" => "FLOAT",
+        other => other,
     }
 }
 

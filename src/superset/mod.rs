@@ -15,6 +15,7 @@ use dataset::Dataset;
 
 use crate::error::{Error, Result};
 use crate::job::Job;
+use crate::schema::Relation;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Synced {
@@ -24,26 +25,33 @@ pub struct Synced {
 }
 
 impl Superset {
-    /// `columns` are Druid's, each with its SQL type. Cached charts are made stale whatever else happens.
-    pub async fn sync(&self, job: &Job, columns: &[(String, String)]) -> Result<Synced> {
-        let mut ids = self.datasets(&job.datasource).await?;
-        if ids.is_empty() && !columns.is_empty() {
-            let dataset = json!({"database": self.database, "schema": "druid", "table_name": job.datasource});
-            ids.push(self.call(Method::POST, "dataset/", Some(&dataset)).await?["id"].take());
-        }
-        let (mut synced, mut clashes) = (Synced { datasets: ids.len(), ..Synced::default() }, Vec::new());
-        for id in ids {
-            let mut dataset =
-                Dataset::new(self.call(Method::GET, &format!("dataset/{id}"), None).await?["result"].take());
-            dataset.retire_decimals(job, columns);
-            clashes.extend(dataset.follow(columns));
-            dataset.describe_decimals(job);
-            self.call(Method::PUT, &format!("dataset/{id}"), Some(&dataset.update())).await?;
-            synced.changes.extend(dataset.changes);
+    /// Cached charts are made stale whatever else happens.
+    pub async fn sync(&self, job: &Job, relations: &[Relation]) -> Result<Synced> {
+        let (mut synced, mut clashes) = (Synced::default(), Vec::new());
+        for Relation { schema, name, columns } in relations {
+            let mut ids = self.datasets(name, Some(schema)).await?;
+            if ids.is_empty() && !columns.is_empty() {
+                let dataset = json!({"database": self.database, "schema": schema, "table_name": name});
+                ids.push(self.call(Method::POST, "dataset/", Some(&dataset)).await?["id"].take());
+            }
+            synced.datasets += ids.len();
+            for id in ids {
+                let mut dataset = self.dataset(&id).await?;
+                if job.table().is_some() {
+                    clashes.extend(dataset.follow(columns, |sql_type| sql_type));
+                    dataset.sum_decimals(job, columns);
+                } else {
+                    dataset.retire_decimals(job, columns);
+                    clashes.extend(dataset.follow(columns, dataset::druid_type));
+                    dataset.describe_decimals(job);
+                }
+                self.call(Method::PUT, &format!("dataset/{id}"), Some(&dataset.update())).await?;
+                synced.changes.extend(dataset.changes);
+            }
         }
         match clashes.first() {
             Some(name) => Err(Error::usage(format!(
-                "Druid's new column `{name}` is hidden in Superset by a calculated column of that name"
+                "the new column `{name}` is hidden in Superset by a calculated column of that name"
             ))
             .note("Rename the calculated one, then run `segmill superset sync`.")),
             None => Ok(synced),
@@ -51,11 +59,11 @@ impl Superset {
     }
 
     /// The titles of the charts that use any of these columns, be it through a calculated column or a metric.
-    pub async fn charts_using(&self, datasource: &str, columns: &[String]) -> Result<Vec<String>> {
+    pub async fn charts_using(&self, job: &Job, columns: &[String]) -> Result<Vec<String>> {
         let mut titles = BTreeSet::new();
-        for id in self.datasets(datasource).await? {
-            let names = Dataset::new(self.call(Method::GET, &format!("dataset/{id}"), None).await?["result"].take())
-                .depending_on(columns);
+        let (name, schema) = job.table().map_or((&job.datasource, None), |table| (&table.name, table.schema.as_ref()));
+        for id in self.datasets(name, schema).await? {
+            let names = self.dataset(&id).await?.depending_on(columns);
             let filters = json!([{"col": "datasource_id", "opr": "eq", "value": id}, {"col": "datasource_type", "opr": "eq", "value": "table"}]);
             for chart in self.list("chart", filters, &["id", "slice_name", "params"]).await? {
                 if names.iter().any(|name| dataset::mentions(chart["params"].as_str().unwrap_or_default(), name)) {
@@ -66,13 +74,24 @@ impl Superset {
         Ok(titles.into_iter().collect())
     }
 
-    /// The ids of the physical datasets on a table.
-    async fn datasets(&self, table: &str) -> Result<Vec<Value>> {
+    async fn dataset(&self, id: &Value) -> Result<Dataset> {
+        Ok(Dataset::new(self.call(Method::GET, &format!("dataset/{id}"), None).await?["result"].take()))
+    }
+
+    /// The ids of the physical datasets on a table. One that names no schema is taken to mean this one.
+    async fn datasets(&self, table: &str, schema: Option<&String>) -> Result<Vec<Value>> {
         let found = self
-            .list("dataset", json!([{"col": "table_name", "opr": "eq", "value": table}]), &["id", "database.id", "sql"])
+            .list(
+                "dataset",
+                json!([{"col": "table_name", "opr": "eq", "value": table}]),
+                &["id", "database.id", "sql", "schema"],
+            )
             .await?;
         let is_ours = |dataset: &&Value| {
-            dataset["database"]["id"] == self.database && dataset["sql"].as_str().is_none_or(str::is_empty)
+            let own = dataset["schema"].as_str().filter(|own| !own.is_empty());
+            own.zip(schema).is_none_or(|(own, schema)| own == schema)
+                && dataset["database"]["id"] == self.database
+                && dataset["sql"].as_str().is_none_or(str::is_empty)
         };
         Ok(found.iter().filter(is_ours).map(|dataset| dataset["id"].clone()).collect())
     }

@@ -4,6 +4,7 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use crate::job::MEMBER_COUNT;
+use crate::schema::quote;
 
 pub struct Scaled<'a> {
     name: &'a str,
@@ -45,10 +46,6 @@ impl<'a> Scaled<'a> {
 
 pub fn sum(value: &str, is_weighted: bool) -> String {
     if is_weighted { format!("SUM({value} * {})", quote(MEMBER_COUNT)) } else { format!("SUM({value})") }
-}
-
-pub fn quote(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 fn power_of_ten(exponent: u32) -> String {

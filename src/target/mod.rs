@@ -1,177 +1,146 @@
-//! Publishes staged versions to Druid, and proves that it serves them.
+//! Where versions are published: a Druid datasource, or a PostgreSQL table.
+//!
+//! A run asks both the same questions, which are here. Publishing differs, so for that it takes the one that it has.
 
-mod direct;
-mod export;
-mod indexer;
-mod repair;
+mod druid;
+mod postgres;
 mod survey;
-mod verify;
 
-use std::collections::BTreeSet;
-use std::sync::Mutex;
-use std::time::Duration;
+use std::collections::HashMap;
 
 use serde_json::Value;
 
-pub use repair::Doomed;
+pub use druid::{Datasource, Doomed, Verdict};
+pub use postgres::Table;
 pub use survey::Survey;
-pub use verify::{Verdict, Verified};
 
-use crate::druid::{Druid, Rules, Segment, TaskState, noop_task};
+use crate::druid::Rules;
 use crate::error::{Error, Result};
 use crate::interval::Interval;
-use crate::job::{Engine, Job};
-use crate::part::Part;
+use crate::job::{Destination, Job};
 use crate::store::Store;
-use crate::version::Staged;
-use direct::Direct;
-use indexer::Indexer;
+use crate::version::{Cause, Staged, Version};
+use survey::Found;
 
 /// Records that a task which may change these chunks is about to be submitted, and gives its id.
 pub trait Journal: AsyncFnMut(Vec<Interval>) -> Result<String> {}
 
 impl<F: AsyncFnMut(Vec<Interval>) -> Result<String>> Journal for F {}
 
-pub struct Target {
-    druid: Druid,
-    builder: Builder,
-    /// The versions of segments that are known to be ours.
-    own_versions: Mutex<BTreeSet<String>>,
+pub enum Target<'a> {
+    Druid(Box<Datasource>),
+    Table(Table<'a>),
 }
 
-/// Who builds the segments.
-enum Builder {
-    Indexer(Indexer),
-    Direct(Box<Direct>),
+/// Runs the same code on the target, whichever it is.
+macro_rules! either {
+    ($target:expr, $own:ident => $work:expr) => {
+        match $target {
+            Target::Druid($own) => $work,
+            Target::Table($own) => $work,
+        }
+    };
 }
 
-impl Target {
-    pub async fn new(job: &Job, store: &Store, run: &str, memory: usize) -> Result<Self> {
-        let builder = match job.engine {
-            Engine::Indexer => Builder::Indexer(Indexer {
-                store: store.clone(),
-                access: job.druid.store_access.clone(),
-                partition_by: job.partition_fields(),
-                segment_rows: job.segment_rows,
-            }),
-            Engine::Direct => Builder::Direct(Box::new(Direct::new(job, store, run, memory).await?)),
-        };
-        Ok(Self { druid: Druid::new(&job.druid, &job.datasource)?, builder, own_versions: Mutex::default() })
+impl<'a> Target<'a> {
+    /// Contacts nothing yet.
+    pub async fn new(job: &'a Job, store: &Store, run: &str, memory: usize) -> Result<Self> {
+        Ok(match &job.destination {
+            Destination::Druid(config) => {
+                Self::Druid(Box::new(Datasource::new(job, config, store, run, memory).await?))
+            }
+            Destination::Table(config) => Self::Table(Table::new(job, config, run)),
+        })
     }
 
-    /// The most rows that this engine wants in one staged file.
-    pub fn file_rows(&self) -> usize {
-        match self.builder {
-            Builder::Indexer(_) => indexer::FILE_ROWS,
-            Builder::Direct(_) => usize::MAX,
-        }
+    pub fn druid(&self) -> Option<&Datasource> {
+        if let Self::Druid(druid) = self { Some(druid) } else { None }
     }
 
-    /// Whether each staged file becomes one segment.
-    pub fn builds_segments(&self) -> bool {
-        matches!(self.builder, Builder::Direct(_))
-    }
-
-    /// Whether publishing this chunk still needs its rows, through [`Self::take`], and not only their files.
-    pub fn needs_rows(&self, chunk: Interval) -> bool {
-        matches!(&self.builder, Builder::Direct(direct) if !direct.has_built(chunk))
-    }
-
-    /// Offers the rows of a staged file. It blocks.
-    pub fn take(&self, chunk: Interval, part: Part) -> Result<()> {
-        match &self.builder {
-            Builder::Indexer(_) => Ok(()),
-            Builder::Direct(direct) => direct.build(chunk, part),
-        }
-    }
-
-    /// Refuses a cluster that would not keep these chunks exactly, before any row is read. Gives its retention rules.
+    /// Refuses a target that would not keep these chunks exactly, before any row is read. Gives its retention rules.
     pub async fn check(&self, chunks: &[Interval]) -> Result<Rules> {
-        let engine = async {
-            match &self.builder {
-                Builder::Indexer(_) => Ok(()),
-                Builder::Direct(direct) => direct.check(&self.druid).await,
+        match self {
+            Self::Druid(druid) => druid.check(chunks).await,
+            Self::Table(table) => table.check().await.map(|()| Rules::default()),
+        }
+    }
+
+    /// The chunks must be in order, here and below.
+    pub async fn survey(&self, chunks: &[Interval]) -> Result<Survey> {
+        either!(self, own => own.survey(chunks).await)
+    }
+
+    /// How what is served differs from each of these versions. For most, it does not.
+    pub async fn differences(&self, survey: &Survey, versions: &[&Version]) -> Result<HashMap<Interval, Vec<String>>> {
+        let staged: Vec<&Staged> = versions.iter().map(|version| &version.staged).collect();
+        let mut all = either!(self, own => own.compare(&staged).await?);
+        for version in versions.iter().filter(|version| !survey.descends_from(version)) {
+            let differences = all.entry(version.chunk()).or_default();
+            let why = match survey.rows(version.chunk()) {
+                None => "some segments are not served",
+                Some(_) => "something else has loaded it since",
+            };
+            differences.extend(differences.is_empty().then(|| why.to_owned()));
+        }
+        Ok(all)
+    }
+
+    /// The parts of these intervals, which must be a union, that may have rows.
+    pub async fn holding_rows(&self, intervals: &[Interval]) -> Result<Vec<Interval>> {
+        either!(self, own => own.holding_rows(intervals).await)
+    }
+
+    /// Surveys chunks that are about to be read back, and refuses if the job would lose any of their columns.
+    pub async fn before_adoption(&self, job: &Job, chunks: &[Interval]) -> Result<Survey> {
+        let before = self.survey(chunks).await?;
+        if let Some(chunk) = chunks.iter().find(|&&chunk| before.rows(chunk).is_none()) {
+            return Err(Error::unavailable(format!(
+                "Druid has segments in {chunk} that it does not serve: run again once they are loaded"
+            )));
+        }
+        match self {
+            Self::Druid(druid) => druid.check_adoptable(chunks, job.schema.fields()).await?,
+            Self::Table(table) => table.check_adoptable().await?,
+        }
+        Ok(before)
+    }
+
+    /// The rows that were read back as versions, if they have the target's own figures and it did not change meanwhile.
+    pub async fn adopted(
+        &self,
+        before: &Survey,
+        staged: Vec<Staged>,
+        number: impl Fn(Interval) -> u32,
+    ) -> Result<Vec<Version>> {
+        let differences = either!(self, own => own.compare(&Vec::from_iter(&staged)).await?);
+        let after = self.survey(&Vec::from_iter(staged.iter().map(|staged| staged.chunk))).await?;
+        let adopt = |staged: Staged| {
+            let (chunk, found) = (staged.chunk, after.chunks.get(&staged.chunk));
+            if found != before.chunks.get(&chunk) {
+                return Err(Error::unavailable(format!(
+                    "{chunk} changed during the read: stop other loaders, then run again"
+                )));
             }
+            if let Some(difference) = differences[&chunk].first() {
+                return Err(Error::data(format!("the rows read from {chunk} are incomplete: {difference}"))
+                    .note("Run again. If it repeats, it holds values that no type pins, such as NaN."));
+            }
+            let mark = found.and_then(|found| found.newest_mark.clone());
+            Ok(Version { mark, ..Version::new(number(chunk), Cause::Adopt, staged) })
         };
-        let (merges_nulls, rules, ()) =
-            tokio::try_join!(self.druid.merges_null_and_empty(), self.druid.rules(), engine)?;
-        if merges_nulls {
-            return Err(Error::data(
-                "Druid is in its legacy null mode, where a null price reads as 0 and null equals ''",
-            )
-            .note("Set druid.generic.useDefaultValueForNull=false on every Druid service."));
-        }
-        // Druid applies its rules by the real clock.
-        let now = chrono::Utc::now();
-        match chunks.iter().find_map(|&chunk| Some((chunk, rules.discarding(chunk, now)?))) {
-            Some((chunk, rule)) => {
-                Err(Error::data(format!("Druid would never serve {chunk}, because of its retention rule {rule}"))
-                    .note("Widen the datasource's rules, or leave that time out of --interval."))
-            }
-            None => Ok(rules),
+        staged.into_iter().map(adopt).collect()
+    }
+
+    /// What publishing this version would send.
+    pub async fn preview(&self, version: &Staged) -> Result<Value> {
+        match self {
+            Self::Druid(druid) => Ok(druid.preview(version)),
+            Self::Table(table) => table.preview(version.chunk).await,
         }
     }
 
-    /// To be called under a lease, before anything is staged.
-    pub async fn begin(&self) -> Result<()> {
-        if let Builder::Direct(direct) = &self.builder { direct.begin().await } else { Ok(()) }
-    }
-
-    /// Waits for an earlier run's tasks, so that none of them can publish from now on.
-    pub async fn settle(&self, tasks: BTreeSet<String>) -> Result<()> {
-        for id in tasks {
-            // Taking an id that was never submitted makes Druid refuse it, should it still arrive.
-            if self.druid.task_state(&id).await? == TaskState::Unknown {
-                self.druid.submit(&noop_task(&id, &self.druid.datasource, Duration::from_millis(1))).await?;
-            }
-            self.druid.await_start(&id).await?;
-            self.druid.await_task(&id).await?;
-        }
-        Ok(())
-    }
-
-    /// Even after an error, some chunks may be published.
-    pub async fn publish(&self, before: &Survey, versions: &[&Staged], journal: impl Journal) -> Result<()> {
-        match &self.builder {
-            Builder::Indexer(indexer) => indexer.publish(&self.druid, versions, journal).await,
-            Builder::Direct(direct) => {
-                let version = direct.publish(&self.druid, &before.timeline, versions, journal).await?;
-                self.own_versions.lock().expect("no holder panics").insert(version);
-                Ok(())
-            }
-        }
-    }
-
-    /// What publishing this version would send to Druid.
-    pub fn preview(&self, version: &Staged) -> Value {
-        match &self.builder {
-            Builder::Indexer(indexer) => indexer.preview(&self.druid, version),
-            Builder::Direct(direct) => direct.preview(version),
-        }
-    }
-
-    /// Marks unused the old segments that the verified chunks cover whole. One that reaches outside still serves rows.
-    pub async fn retire(&self, before: &Survey, verified: impl IntoIterator<Item = Interval>) -> Result<()> {
-        let replaced = Interval::union(verified);
-        let is_covered = |old: &&Segment| replaced.iter().any(|span| span.covers(old.interval));
-        self.druid
-            .mark(&before.timeline.segments.iter().filter(is_covered).map(Segment::name).collect::<Vec<_>>(), false)
-            .await
-    }
-
-    /// Takes new segments out of use, and brings back any old ones that the Coordinator has retired meanwhile.
-    pub async fn withdraw(&self, before: &Survey, chunk: Interval, new: &[Segment]) -> Result<()> {
-        self.druid.mark(&new.iter().map(Segment::name).collect::<Vec<_>>(), false).await?;
-        self.druid
-            .mark(&before.timeline.visible(chunk).into_iter().map(Segment::name).collect::<Vec<_>>(), true)
-            .await?;
-        self.await_withdrawal(chunk, new).await
-    }
-
-    /// Removes whatever was prepared for Druid and certainly not published.
+    /// Removes whatever this run prepared and certainly did not publish.
     pub async fn tidy(&self) {
-        if let Builder::Direct(direct) = &self.builder {
-            direct.discard_unpublished().await;
-        }
+        either!(self, own => own.tidy().await)
     }
 }

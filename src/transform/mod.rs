@@ -16,11 +16,11 @@ pub use arrays::{is_pinnable, pin_frame};
 pub use builder::PartBuilder;
 pub use flow::{Drain, Flow, Pour, Sink};
 pub use guess::guess_type;
-pub use number::decimal_text;
+pub use number::{decimal_text, scaled};
 pub use pin::{LONGEST_DAY, Pinner, Tally, Window};
 pub use scalar::Scalar;
 pub use stored::{Cell, Stored, StoredColumn};
-pub use time::instant_of;
+pub use time::{day_of, instant_of, midnight};
 
 /// Why a value does not fit its pinned type.
 type Invalid = &'static str;

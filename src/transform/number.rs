@@ -55,7 +55,7 @@ pub fn decimal(value: &Scalar, precision: u32, scale: u32, form: DecimalForm, ro
         return Err("it has more digits than the precision");
     }
     match form {
-        DecimalForm::Long if i64::try_from(units).is_err() => Err("it overflows Druid's long; use `as = \"string\"`"),
+        DecimalForm::Long if i64::try_from(units).is_err() => Err("it overflows a 64-bit long; use `as = \"string\"`"),
         DecimalForm::Double if !is_short(units, scale) && !survives_double(units, scale) => {
             Err("a double cannot hold it exactly; remove `as`, or use `as = \"string\"`")
         }

@@ -7,10 +7,10 @@ const LAYERS: [&[&str]; 5] = [
     &["cli", "service"],
     &["run"],
     &["ledger", "merge", "shape", "source", "stage", "superset", "target"],
-    &["druid", "format", "segment", "spill", "store", "transform"],
+    &["druid", "format", "postgres", "segment", "spill", "store", "transform"],
     &[
-        "error", "figures", "interval", "job", "part", "progress", "query", "schema", "stop", "threads", "version",
-        "web",
+        "error", "figures", "interval", "job", "part", "progress", "query", "schema", "stop", "threads", "tls",
+        "version", "web",
     ],
 ];
 const STEPS: usize = 2;

@@ -30,5 +30,6 @@ mod staging;
 mod superset;
 mod support;
 mod sweep;
+mod tables;
 mod upserts;
 mod values;

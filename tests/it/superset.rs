@@ -165,3 +165,45 @@ fn an_upsert_gains_a_column_freely_and_loses_or_retypes_one_only_when_allowed() 
     scene.job = scene.job.replace("granularity", "# ").replace("key = 'sku'", "key = 'store'");
     scene.ingest(HOUR, &["--allow-schema-change"]).fails(2, &["was built with key", "new datasource"]);
 }
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_clustered_table_and_its_view_get_datasets_whose_totals_are_the_sources() {
+    let (analyst, mut scene) = (Analyst::log_in(), Scene::sample("price_list").with_postgres().into_table());
+    scene.pg_sample("price_list.sql", &[(":skus", "3"), (":noise", "0")]);
+    let uri = format!("postgresql://postgres@127.0.0.1:{}/postgres", port(15432));
+    let database = analyst.call(Method::POST, "database/", json!({"database_name": scene.name, "sqlalchemy_uri": uri}))
+        ["id"]
+        .take();
+    scene.postgres += &format!("\n[superset]\nurl = '{}'\nusername = 'admin'\npassword = 'devsecret'", url(18088));
+    scene.job += "[superset]\ndatabase = '{name}'";
+    for (change, by) in [
+        ("", "sku"),
+        (
+            "UPDATE price_list SET list_price = 1 WHERE store_id = 7; ALTER TABLE price_list ADD day date DEFAULT '2026-03-01'",
+            "day",
+        ),
+    ] {
+        scene.pg(change);
+        if by == "day" {
+            scene.job = scene.job.replace("[cluster]", "day = 'date'\n[cluster]");
+        }
+        assert_eq!(scene.ingest(HOUR, &[]).ends(&["loaded"]).json["superset_error"], Value::Null);
+        for table in [scene.name.clone(), format!("{}_joined", scene.name)] {
+            let dataset = json!({"database_id": database, "schema": scene.name, "table_name": table});
+            let id = analyst.call(Method::POST, "dataset/get_or_create/", dataset)["result"]["table_id"].take();
+            let total = |columns: &[&str]| {
+                let query = json!({"datasource": {"id": id, "type": "table"}, "queries": [{"metrics": ["sum_list_price"], "columns": columns}]});
+                let rows = analyst.call(Method::POST, "chart/data", query)["result"][0]["data"].take();
+                format!(
+                    "{:.2}",
+                    rows.as_array().unwrap().iter().map(|row| row["sum_list_price"].as_f64().unwrap()).sum::<f64>()
+                )
+            };
+            assert_eq!(
+                [total(&[]), total(&[by])].map(|total| vec![total]),
+                [(); 2].map(|()| scene.pg_lines("SELECT sum(list_price) FROM price_list"))
+            );
+        }
+    }
+}

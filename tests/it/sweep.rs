@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::Value;
 
 use crate::support::proxy::{Fault, Proxy, Seen};
-use crate::support::{HOUR, Ran, Scene, druid, signal, wait_until};
+use crate::support::{HOUR, Ran, Scene, TABLE, relay, signal, wait_until};
 
 /// A call that repeats more often than this is a poll.
 const MOST_REPEATS: usize = 4;
@@ -63,6 +63,9 @@ fn sweep(engine: &str, is_upsert: bool) {
     let store = Proxy::before(18333, decide());
     let mut scene = Scene::prices(engine).on_s3(&store.url);
     let _druid = Proxy::before_druid(&mut scene, decide());
+    if scene.has_table() {
+        relay::before_postgres(&mut scene, decide());
+    }
     scene.store += "\nlease = '6s'";
     if is_upsert {
         scene.job = format!(
@@ -140,6 +143,7 @@ fn sweep(engine: &str, is_upsert: bool) {
                 wait_until("the lease is free", || next.insert(scene.run("ingest", flags)).code != Some(5));
                 assert_eq!(next.as_ref().unwrap().code, Some(0), "{case:?}: {ran:?} {next:?}");
                 assert!(served_rounds().iter().all(|&served| served == round), "{case:?}");
+                assert!(!scene.has_table() || scene.shadows().is_empty(), "{case:?}");
                 assert_eq!(scene.run("gc", &[]).code, Some(0), "{case:?}");
                 let verified = scene.run("verify", &["--source"]);
                 assert_eq!(verified.code, Some(0), "{case:?}: {verified:?}");
@@ -149,7 +153,7 @@ fn sweep(engine: &str, is_upsert: bool) {
         is_over.store(true, Ordering::Relaxed);
         assert!(reader.join().is_ok() && swept.is_ok());
     });
-    assert!(hit > 0 && !druid::segments(&scene.name).is_empty());
+    assert!(hit > 0);
     println!(
         "{engine}, {}: {hit} faults among {} calls, and {reads} reads",
         if is_upsert { "upsert" } else { "replace" },
@@ -179,4 +183,16 @@ fn a_replacement_on_the_direct_engine() {
 #[ignore = "needs scripts/stack"]
 fn an_upsert_on_the_direct_engine() {
     sweep("direct", true);
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_replacement_in_postgres() {
+    sweep(TABLE, false);
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn an_upsert_in_postgres() {
+    sweep(TABLE, true);
 }

@@ -12,7 +12,7 @@ use super::literal;
 use crate::error::{Error, Result, with_causes};
 use crate::job::Server;
 use crate::source::hooks::Hooks;
-use crate::source::tls::TlsOptions;
+use crate::tls::TlsOptions;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The server converts every string, whatever its collation. It must wait for a reader that is busy, and cut no result short.

@@ -3,11 +3,12 @@
 use tokio_postgres::Column;
 use tokio_postgres::types::Type as Declared;
 
-use super::plan::{literal, resolve_table};
-use super::session::{Session, failure};
+use super::plan::literal;
+use super::session::Session;
 use super::wire::Wire;
 use crate::error::Result;
 use crate::job::{Relation, Server};
+use crate::postgres::{failure, resolve_table};
 use crate::schema::{DecimalForm, Type};
 use crate::source::{Described, sql};
 

@@ -1,6 +1,5 @@
 //! PostgreSQL: binary COPY, on parallel read-only connections that share one snapshot.
 
-mod bundle;
 mod describe;
 mod plan;
 mod session;
@@ -11,12 +10,12 @@ use futures::TryStreamExt;
 use super::{Batch, Connection, Opened, Request, Sink};
 use crate::error::{Error, Result};
 use crate::job::{Server, Sql};
+use crate::postgres::failure;
 use crate::threads;
 use crate::transform::Pinner;
 pub use describe::describe;
 pub use plan::literal;
 pub use session::Session;
-use session::failure;
 use wire::{Rows, Wire};
 
 const SNAPSHOT_TRIES: u32 = 3;

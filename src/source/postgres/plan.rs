@@ -2,11 +2,11 @@
 
 use tokio_postgres::Client;
 
-use super::session::failure;
 use super::wire::Wire;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::job::{Relation, Share, Sql};
-use crate::schema::{Schema, TimeFormat, Type};
+use crate::postgres::{self, failure, resolve_table};
+use crate::schema::{Schema, TimeFormat, Type, quote};
 use crate::source::filter::{Clock, TimeFilter};
 use crate::source::sql;
 use crate::source::{Request, Scope, Statement};
@@ -38,7 +38,7 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
         .iter()
         .map(|&position| {
             let (wire, cast) = Wire::of(described.columns()[position].type_());
-            (sql::quote(names[position]) + cast, wire)
+            (quote(names[position]) + cast, wire)
         })
         .unzip();
 
@@ -48,7 +48,7 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
         Relation::Query(_) => Table::default(),
     };
     let filter = clock(wires[0], &request.schema).map(|clock| TimeFilter {
-        column: sql::quote(time_name),
+        column: quote(time_name),
         clock,
         nullable: !table.time_not_null,
         may_be_zero: false,
@@ -56,7 +56,7 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
     });
     let conditions = |slices| match (&filter, &request.scope) {
         (_, Scope::Keys { column, values }) => key_filter(
-            &sql::quote(names[positions[*column]]),
+            &quote(names[positions[*column]]),
             request.schema.columns[*column].pinned,
             wires[*column],
             values,
@@ -70,7 +70,7 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
     let is_large = table.pages >= LEAST_PAGES_TO_SPLIT;
     let (mut shared, shares) = match &source.split_by {
         _ if readers == 1 => (conditions(1), Vec::new()),
-        Some(name) => (conditions(1), hash_shares(&sql::quote(names[sql::find_column(name, &names)?]), readers)),
+        Some(name) => (conditions(1), hash_shares(&quote(names[sql::find_column(name, &names)?]), readers)),
         // With an index, the rows of one interval tend to lie in a few pages, which one reader would get alone.
         None if is_large && is_narrowed && (table.time_indexed || !table.is_heap) => (Vec::new(), conditions(readers)),
         None if is_large && table.is_heap => (conditions(1), page_shares(table.pages, readers)),
@@ -100,17 +100,6 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
 /// What `{{start}}` and `{{end}}` become.
 pub fn literal(instant: i64) -> String {
     format!("({})", Clock::Instant.literal(instant))
-}
-
-/// Reads a name as SQL would, or failing that exactly as it is written. The result is safe to put in a statement.
-pub async fn resolve_table(client: &Client, name: &str) -> Result<String> {
-    let exact = name.split('.').map(sql::quote).collect::<Vec<_>>().join(".");
-    let is_sql = name.contains('"') || name.chars().all(|c| c.is_alphanumeric() || "_.$".contains(c));
-    let query = "SELECT coalesce(to_regclass($1), to_regclass($2))::text";
-    let row = client.query_one(query, &[&if is_sql { name } else { &exact }, &exact]).await.map_err(failure)?;
-    row.get::<_, Option<String>>(0).ok_or_else(|| {
-        Error::usage(format!("there is no table or view `{name}`; for one outside the search path, write schema.table"))
-    })
 }
 
 #[derive(Default)]
@@ -162,9 +151,7 @@ fn key_filter(column: &str, pinned: Type, wire: Wire, values: &[Cell]) -> Option
         Cell::Null => Some("NULL".to_owned()),
         _ if !is_verbatim(pinned, wire) => None,
         Cell::Long(value) => Some(value.to_string()),
-        Cell::String(text) if !text.contains('\0') => {
-            Some(format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''")))
-        }
+        Cell::String(text) if !text.contains('\0') => Some(postgres::text(text)),
         _ => None,
     };
     let list = values.iter().map(literal).collect::<Option<Vec<_>>>()?.join(", ");

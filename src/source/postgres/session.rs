@@ -1,21 +1,14 @@
 //! One connection, which reads in a read-only transaction.
 
-use std::time::Duration;
-
-use backon::{ExponentialBuilder, Retryable};
 use chrono_tz::Tz;
-use secrecy::ExposeSecret;
 use tokio::runtime::Runtime;
-use tokio_postgres::config::{Host, SslMode, SslNegotiation};
-use tokio_postgres::error::{DbError, SqlState};
-use tokio_postgres::{Client, Config};
+use tokio_postgres::Client;
 
-use super::bundle::Bundler;
 use super::literal;
-use crate::error::{Error, Result, with_causes};
+use crate::error::{Error, Result};
 use crate::job::Server;
+use crate::postgres::{self, failure};
 use crate::source::hooks::Hooks;
-use crate::source::tls::TlsOptions;
 
 pub struct Session {
     pub client: Client,
@@ -34,41 +27,8 @@ impl Session {
     }
 
     fn try_connecting(database: &Server, zone: Tz, tries: usize) -> Result<Self> {
-        let (url, tls) = TlsOptions::take_from(database.url.expose_secret(), &database.folder)?;
-        let mut config: Config = url.parse().map_err(|error| Error::usage(with_causes(&error)))?;
-        config.ssl_mode(tls.mode()).keepalives_idle(Duration::from_mins(1));
-        let patience = config.get_connect_timeout().copied().unwrap_or(Duration::from_secs(10));
-        config.connect_timeout(patience);
-        config.application_name(config.get_application_name().unwrap_or("segmill").to_owned());
-        if let (None, Ok(password)) = (config.get_password(), std::env::var("PGPASSWORD")) {
-            config.password(password);
-        }
-        let is_tcp =
-            !config.get_hosts().is_empty() && config.get_hosts().iter().all(|host| matches!(host, Host::Tcp(_)));
-        if is_tcp && config.get_ssl_negotiation() == SslNegotiation::Postgres {
-            config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct);
-        } else if is_tcp {
-            return Err(Error::usage("sslnegotiation=direct is not supported: leave it out"));
-        } else if tls.mode() == SslMode::Prefer {
-            config.ssl_mode(SslMode::Disable);
-        }
-        let connector = Bundler { mode: tls.mode(), tls: tls.connector()?, host: String::new() };
-
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::unavailable)?;
-        let backoff =
-            ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_jitter().with_max_times(tries);
-        // The driver's own timeout covers only the socket, and not a server that accepts and then says nothing.
-        let connect = async || match tokio::time::timeout(
-            patience * config.get_hosts().len().max(1) as u32,
-            config.connect(connector.clone()),
-        )
-        .await
-        {
-            Ok(connected) => connected.map_err(failure),
-            Err(_) => Err(Error::unavailable(format!("PostgreSQL did not answer within {patience:?}"))),
-        };
-        let (client, connection) = runtime.block_on(connect.retry(backoff).when(Error::is_passing))?;
-        runtime.spawn(connection);
+        let client = runtime.block_on(postgres::connect(database, tries))?;
         Ok(Self { client, settled_until: None, runtime, hooks: None, zone })
     }
 
@@ -87,7 +47,7 @@ impl Session {
 
     pub fn join(database: &Server, zone: Tz, snapshot: &str) -> Result<Self> {
         let session = Self::try_connecting(database, zone, 0)?;
-        session.read_only(&format!("SET TRANSACTION SNAPSHOT '{}';", snapshot.replace('\'', "''"))).map(|()| session)
+        session.read_only(&format!("SET TRANSACTION SNAPSHOT {};", postgres::text(snapshot))).map(|()| session)
     }
 
     fn read_only(&self, snapshot: &str) -> Result<()> {
@@ -144,27 +104,4 @@ impl Drop for Session {
             None => self.execute(sql),
         });
     }
-}
-
-pub fn failure(error: tokio_postgres::Error) -> Error {
-    let Some(reply) = error.as_db_error() else {
-        let message = format!("PostgreSQL: {}", with_causes(&error));
-        let is_setup =
-            ["invalid configuration", "certificate", "does not support TLS"].iter().any(|text| message.contains(text));
-        return if is_setup { Error::usage(message) } else { Error::unavailable(message) };
-    };
-    let message = format!("PostgreSQL: {}", describe(reply));
-    // The classes are those of "PostgreSQL Error Codes" in its manual.
-    match &reply.code().code()[..2] {
-        "0A" | "28" | "3D" | "3F" | "42" => Error::usage(message),
-        _ if *reply.code() == SqlState::READ_ONLY_SQL_TRANSACTION => {
-            Error::usage(message).note("Only hooks may write.")
-        }
-        "21" | "22" | "P0" => Error::data(message),
-        _ => Error::unavailable(message),
-    }
-}
-
-fn describe(reply: &DbError) -> String {
-    [Some(reply.message()), reply.detail(), reply.hint()].into_iter().flatten().collect::<Vec<_>>().join(". ")
 }

@@ -2,14 +2,10 @@
 
 use tokio_postgres::types::Type;
 
-use super::bundle::{COPY_DATA, first_message};
 use crate::error::{Error, Result};
+use crate::postgres::{EPOCH_DAYS, EPOCH_MICROS, SIGNATURE, unbundle};
 use crate::transform::{Pinner, Scalar};
 
-const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";
-/// PostgreSQL counts from 2000-01-01.
-const EPOCH_DAYS: i32 = 10_957;
-const EPOCH_MICROS: i64 = EPOCH_DAYS as i64 * 86_400_000_000;
 const INFINITE: Scalar = Scalar::Unusable { shown: "infinity", why: "it is not finite" };
 
 /// The types that are decoded here. The server casts every other one to one of these.
@@ -133,16 +129,8 @@ impl<'a> Rows<'a> {
         Self { wires, bytes: Vec::new(), cursors: Vec::new(), saw_header: false, saw_trailer: false }
     }
 
-    /// Takes one message, or a bundle of them. No row starts as a message does, since none has so many columns.
-    pub fn push(&mut self, mut message: &[u8]) -> Result<()> {
-        if message.first() != Some(&COPY_DATA) {
-            return self.push_row(message);
-        }
-        while let Some((_, row, rest)) = first_message(message) {
-            self.push_row(row)?;
-            message = rest;
-        }
-        Ok(())
+    pub fn push(&mut self, message: &[u8]) -> Result<()> {
+        unbundle(message).try_for_each(|row| self.push_row(row))
     }
 
     /// The protocol promises one row in each message. The first has the header too, and the trailer comes last.

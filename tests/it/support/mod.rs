@@ -2,6 +2,7 @@
 
 pub mod druid;
 pub mod proxy;
+pub mod relay;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,8 @@ use tempfile::TempDir;
 pub const HOUR: &str = "2026-03-01T10";
 pub const HOUR_MILLIS: i64 = 1_772_359_200_000;
 pub const ENGINES: [&str; 2] = ["indexer", "direct"];
+
+pub const TABLE: &str = "postgres";
 
 pub const ENVIRONMENT: [(&str, &str); 3] =
     [("AWS_ACCESS_KEY_ID", "devkey"), ("AWS_SECRET_ACCESS_KEY", "devsecret"), ("AWS_EC2_METADATA_DISABLED", "true")];
@@ -170,9 +173,12 @@ impl Scene {
         scene
     }
 
-    /// Four prices in the hour that the tests load.
+    /// Four prices in the hour that the tests load. [`TABLE`] may stand for an engine.
     pub fn prices(engine: &str) -> Self {
-        let scene = Self::new(&format!("engine = '{engine}'\n{PRICES_JOB}"));
+        let scene = match engine {
+            TABLE => Self::new(PRICES_JOB).with_postgres().into_table(),
+            _ => Self::new(&format!("engine = '{engine}'\n{PRICES_JOB}")),
+        };
         scene.sqlite(
             "INSERT INTO prices VALUES ('2026-03-01 10:00', 'tea', 4.5), ('2026-03-01 10:15', 'rice', 2.15),
                                        ('2026-03-01 10:30', 'milk', 1.09), ('2026-03-01 10:45', NULL, NULL)",
@@ -201,8 +207,41 @@ impl Scene {
         Self { postgres: format!("url = '{}?options=-csearch_path%3D{}'", postgres_url(), self.name), ..self }
     }
 
+    /// Sends the job's rows to PostgreSQL, and leaves it no Druid. `[target]` is the job's last table.
+    pub fn into_table(self) -> Self {
+        let job = self.job.lines().filter(|line| !line.starts_with("engine")).collect::<Vec<_>>().join("\n");
+        Self { job: job + "\n[target]\ndatabase = 'pg'\n", druid: String::new(), ..self }
+    }
+
+    pub fn has_table(&self) -> bool {
+        self.druid.is_empty()
+    }
+
+    pub fn pg_lines(&self, sql: &str) -> Vec<String> {
+        lines(self.pg(sql))
+    }
+
+    /// The tables that are named after the job's, and are not its partitions.
+    pub fn shadows(&self) -> Vec<String> {
+        self.pg_lines(
+            "SELECT relname FROM pg_class WHERE relname ~ '^{name}_(2|all)' AND relkind = 'r' AND NOT relispartition",
+        )
+    }
+
+    /// Druid's rows, or the table's in Druid's form, in order of time.
+    fn scan(&self, fields: &[&str]) -> Vec<Vec<Value>> {
+        if !self.has_table() {
+            return druid::scan(&self.name, fields);
+        }
+        let fields = fields.join(", ").replace("__time", "(extract(epoch FROM at) * 1000)::bigint");
+        let fields = fields.replace("price_e2", "(price * 100)::bigint");
+        let rows = self.pg(&format!("SELECT json_build_array({fields}) FROM {{name}} ORDER BY at"));
+        rows.iter().map(|row| serde_json::from_str(row[0].as_ref().unwrap()).unwrap()).collect()
+    }
+
+    /// `{name}` stands for the datasource.
     pub fn pg(&self, sql: &str) -> Vec<Vec<Option<String>>> {
-        postgres(&format!("SET search_path = {}; SET TimeZone = UTC; {sql}", self.name))
+        postgres(&format!("SET search_path = {}; SET TimeZone = UTC; {}", self.name, sql.replace("{name}", &self.name)))
     }
 
     /// Runs a script from `sample-data/`, with these values for its `:names`.
@@ -235,8 +274,7 @@ impl Scene {
             let time = chrono::DateTime::from_timestamp_millis(row[0].as_i64().unwrap()).unwrap();
             format!("{}h {}", time.format("%H"), row[1..].iter().map(Value::to_string).collect::<Vec<_>>().join(" "))
         };
-        let mut rows: Vec<String> =
-            druid::scan(&self.name, &[&["__time"], fields].concat()).into_iter().map(row).collect();
+        let mut rows: Vec<String> = self.scan(&[&["__time"], fields].concat()).into_iter().map(row).collect();
         rows.sort();
         rows
     }
@@ -254,8 +292,8 @@ impl Scene {
         let Self { store, druid, postgres, .. } = self;
         let patience = if druid.contains("load_timeout") { "" } else { "load_timeout = '90s'" };
         let databases = format!("[databases.lite]\nurl = 'sqlite:source.db'\n[databases.pg]\n{postgres}");
-        fs::write(self.path("segmill.toml"), format!("[store]\n{store}\n[druid]\n{druid}\n{patience}\n{databases}"))
-            .unwrap();
+        let druid = if self.has_table() { String::new() } else { format!("[druid]\n{druid}\n{patience}") };
+        fs::write(self.path("segmill.toml"), format!("[store]\n{store}\n{druid}\n{databases}")).unwrap();
         fs::write(self.path("job.toml"), self.job.replace("{name}", &self.name)).unwrap();
         self.path("job.toml")
     }
@@ -290,12 +328,12 @@ impl Scene {
     }
 
     pub fn staged_files(&self) -> Vec<PathBuf> {
-        files_under(&self.path(&format!("store/{}/data", self.name)))
+        files_under(&self.path(&format!("store/{}{}/data", self.name, if self.has_table() { "@pg" } else { "" })))
     }
 
-    /// The hour's SKUs and prices, as Druid answers now.
+    /// The hour's SKUs and prices, as the target answers now.
     pub fn served_prices(&self) -> String {
-        let rows = druid::scan(&self.name, &["sku", "price_e2"]);
+        let rows = self.scan(&["sku", "price_e2"]);
         rows.iter().map(|row| format!("{}={}", row[0].as_str().unwrap_or("null"), row[1])).collect::<Vec<_>>().join(" ")
     }
 }

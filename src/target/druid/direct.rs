@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::Journal;
 use crate::druid::{Commit, Druid, Holder, TaskState, Timeline, noop_task};
 use crate::error::{Error, Kind, Result};
 use crate::interval::Interval;
-use crate::job::Job;
+use crate::job::{DruidConfig, Job};
 use crate::part::Part;
 use crate::schema::dimensions;
 use crate::segment;
 use crate::store::{Address, PIECE_BYTES, Store, Uploads};
+use crate::target::Journal;
 use crate::version::Staged;
 
 /// A holder keeps a task slot for as long as it lives, so the first is brief. Each later one lives twice as long.
@@ -47,8 +47,8 @@ struct Built {
 }
 
 impl Direct {
-    pub async fn new(job: &Job, store: &Store, run: &str, memory: usize) -> Result<Self> {
-        let location = job.druid.deep_storage.as_ref().ok_or_else(|| {
+    pub async fn new(job: &Job, config: &DruidConfig, store: &Store, run: &str, memory: usize) -> Result<Self> {
+        let location = config.deep_storage.as_ref().ok_or_else(|| {
             Error::usage("the direct engine needs `deep_storage` under [druid]: Druid's s3://bucket/baseKey, or its storageDirectory")
         })?;
         Ok(Self {

@@ -3,12 +3,12 @@
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::Journal;
 use crate::druid::{Druid, Grid};
 use crate::error::Result;
 use crate::job::StoreAccess;
 use crate::schema::{Kind, TIME_FIELD, dimensions};
 use crate::store::{Address, Store};
+use crate::target::Journal;
 use crate::version::{Format, Staged};
 
 /// Druid never splits a file, so files must be small enough to share out evenly.

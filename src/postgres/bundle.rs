@@ -16,7 +16,7 @@ use tokio_postgres::tls::{ChannelBinding, MakeTlsConnect, TlsConnect, TlsStream}
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::either::Either;
 
-pub const COPY_DATA: u8 = b'd';
+const COPY_DATA: u8 = b'd';
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
 const READ_BYTES: usize = 64 << 10;
 
@@ -24,10 +24,20 @@ type Tls = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream;
 
 /// The first whole message in some bytes: its tag, its content, and the bytes after it.
 #[inline]
-pub fn first_message(bytes: &[u8]) -> Option<(u8, &[u8], &[u8])> {
+fn first_message(bytes: &[u8]) -> Option<(u8, &[u8], &[u8])> {
     let ([tag, length @ ..], rest) = bytes.split_first_chunk::<5>()?;
     let (content, rest) = rest.split_at_checked((u32::from_be_bytes(*length) as usize).saturating_sub(4))?;
     Some((*tag, content, rest))
+}
+
+/// The messages of a binary COPY in what the driver gave: one, or a bundle. No row starts as a message does, since none
+/// has so many columns.
+#[inline]
+pub fn unbundle(mut given: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let alone = (given.first() != Some(&COPY_DATA)).then(|| std::mem::take(&mut given));
+    alone
+        .into_iter()
+        .chain(std::iter::from_fn(move || first_message(given).map(|(_, row, rest)| (given = rest, row).1)))
 }
 
 /// The driver must be told that TLS is required and direct, so that it hands over the socket untouched.

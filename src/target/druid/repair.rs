@@ -6,7 +6,7 @@ use std::time::Instant;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Survey, Target};
+use super::{Datasource, Survey};
 use crate::druid::{Segment, pause};
 use crate::error::{Error, Result};
 use crate::interval::{Interval, parse_iso};
@@ -19,7 +19,7 @@ pub struct Doomed {
     pub segment_bytes: u64,
 }
 
-impl Target {
+impl Datasource {
     /// Which of these versions a run did publish, given its tasks for each, and the survey from before it did.
     pub async fn resume(&self, run: &str, versions: &[(&Staged, Vec<&String>)]) -> Result<(Survey, HashSet<Interval>)> {
         let mut survey = self.survey(&versions.iter().map(|(staged, _)| staged.chunk).collect::<Vec<_>>()).await?;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
-use super::{Builder, Survey, Target};
+use super::{Builder, Datasource, Survey};
 use crate::druid::{Segment, Timeline, pause};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
@@ -27,7 +27,7 @@ impl Verified {
     }
 
     pub fn confirm(self, version: Version) -> Version {
-        Version { druid_version: self.segments.into_iter().next().map(|segment| segment.version), ..version }
+        Version { mark: self.segments.into_iter().next().map(|segment| segment.version), ..version }
     }
 }
 
@@ -52,7 +52,7 @@ struct Waiting<'a> {
     mismatches: u32,
 }
 
-impl Target {
+impl Datasource {
     /// A verdict for each version.
     pub async fn verify(&self, before: &Survey, versions: &[&Staged]) -> Result<BTreeMap<Interval, Verdict>> {
         let mut verdicts = BTreeMap::new();
@@ -140,7 +140,7 @@ impl Target {
         let (mut verdicts, mut served_after) = (Vec::new(), None::<HashSet<String>>);
         for chunk in ready {
             let Waiting { staged, segments, mismatches } = waiting.get_mut(&chunk).expect("it was just seen");
-            let differences = staged.figures.differences(&figures.remove(&chunk).unwrap_or_default());
+            let differences = staged.figures.differences(&figures.remove(&chunk).unwrap_or_default(), "Druid");
             if differences.is_empty() {
                 verdicts.push((chunk, Verdict::Verified(Verified { segments: segments.clone() })));
                 continue;
