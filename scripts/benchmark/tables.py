@@ -46,17 +46,15 @@ def reload(job: str, index: str, repeats: int) -> Run:
     return min(runs[1:], key=lambda run: run.seconds)
 
 
-def run_all(rows: int, repeats: int) -> None:
-    """The quotes table must hold `rows` rows."""
-    name = f"table_{time.time_ns()}"
+def race(name: str, index: str, repeats: int) -> None:
     usual, bare = [], []
     for _ in range(repeats):
-        services.psql("CREATE TABLE usual AS TABLE quotes; CREATE INDEX ON usual (quote_id); VACUUM ANALYZE usual", 0)
+        services.psql(f"CREATE TABLE usual AS TABLE quotes; CREATE INDEX ON usual ({index}); VACUUM ANALYZE usual", 0)
         usual.append(pipe(USUAL))
         services.psql("DROP TABLE usual; CREATE TABLE bare (LIKE quotes)", 0)
         bare.append(pipe(["COPY bare FROM STDIN (FORMAT binary)"]))
         services.psql("DROP TABLE bare", 0)
-    ours = reload(WORKLOADS["quotes"].job(name), "quote_id", repeats)
+    ours = reload(WORKLOADS["quotes"].job(name), index, repeats)
     services.psql(f"DROP TABLE {name}", 0)
     times = {
         "Temp table, DELETE and INSERT": min(usual),
@@ -64,8 +62,16 @@ def run_all(rows: int, repeats: int) -> None:
         "segmill": ours.seconds,
     }
     table = [[who, f"{seconds:.1f} s", f"{min(usual) / seconds:.1f}×"] for who, seconds in times.items()]
-    print_table(["Replacing an hour in PostgreSQL", "In all", "Against the usual"], table)
+    print_table([f"Replacing an hour, with an index on {index}", "In all", "Against the usual"], table)
     print_table(list(ours.report["seconds"]), [[f"{seconds:.1f} s" for seconds in ours.report["seconds"].values()]])
+
+
+def run_all(rows: int, repeats: int) -> None:
+    """The quotes table must hold `rows` rows."""
+    name = f"table_{time.time_ns()}"
+    # Ids arrive in their order, which is the usual transaction's best case.
+    for index in ("sku", "quote_id"):
+        race(name, index, repeats)
 
     script = (ROOT / "sample-data/price_list.sql").read_text().replace(":skus", str(rows // 800))
     services.psql(script.replace(":noise", "0"), rows)

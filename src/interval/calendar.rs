@@ -62,15 +62,23 @@ pub struct Calendar {
 pub struct Chunks {
     calendar: Calendar,
     seen: Vec<Interval>,
+    last: Interval,
 }
 
 impl Chunks {
     pub fn new(calendar: Calendar) -> Self {
-        Self { calendar, seen: Vec::new() }
+        Self { calendar, seen: Vec::new(), last: Interval { start: 0, end: 0 } }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn at(&mut self, time: i64) -> Option<Interval> {
+        if !self.last.holds(time) {
+            self.last = self.find(time)?;
+        }
+        Some(self.last)
+    }
+
+    fn find(&mut self, time: i64) -> Option<Interval> {
         let position = self.seen.partition_point(|chunk| chunk.end <= time);
         if self.seen.get(position).is_none_or(|chunk| !chunk.holds(time)) {
             self.seen.insert(position, self.calendar.chunk_at(time)?);

@@ -1,6 +1,7 @@
 //! The rule that picks one row for a key.
 
 use crate::schema::Op;
+use crate::spill::entry::{put_number, take_number};
 
 /// Where a row comes from, in the order of arrival.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,8 +48,9 @@ impl Mark {
             | flag(Self::HAS_CHUNK, self.chunk.is_some())
             | flag(Self::HAS_OMITTED, self.omitted != 0);
         out.push(self.origin as u8 | (self.op as u8) << 2 | flags);
-        out.extend_from_slice(&self.tie.to_le_bytes());
-        out.extend_from_slice([self.file, self.piece, self.row].map(u32::to_le_bytes).as_flattened());
+        for number in [self.tie, self.file.into(), self.piece.into(), self.row.into()] {
+            put_number(out, number);
+        }
         self.chunk.inspect(|chunk| out.extend_from_slice(&chunk.to_le_bytes()));
         if self.omitted != 0 {
             out.extend_from_slice(&self.omitted.to_le_bytes());
@@ -64,14 +66,15 @@ impl Mark {
             *taken
         }
         let [flags] = take(&mut bytes);
+        let mut number = || take_number(&mut bytes).expect("a mark was written");
         let mark = Self {
             origin: [Origin::Stored, Origin::Suspect, Origin::Change, Origin::Repair][usize::from(flags & 3)],
             op: Op::ALL[usize::from(flags >> 2 & 3)],
             is_blind: flags & Self::IS_BLIND != 0,
-            tie: u64::from_le_bytes(take(&mut bytes)),
-            file: u32::from_le_bytes(take(&mut bytes)),
-            piece: u32::from_le_bytes(take(&mut bytes)),
-            row: u32::from_le_bytes(take(&mut bytes)),
+            tie: number(),
+            file: number() as u32,
+            piece: number() as u32,
+            row: number() as u32,
             chunk: (flags & Self::HAS_CHUNK != 0).then(|| i64::from_le_bytes(take(&mut bytes))),
             omitted: if flags & Self::HAS_OMITTED != 0 { u32::from_le_bytes(take(&mut bytes)) } else { 0 },
         };

@@ -1,5 +1,6 @@
 //! What a metric keeps of one group's values, and the value that it ends with.
 
+use polars_arrow::array::{PrimitiveArray, StaticArray, Utf8ViewArray};
 use polars_core::prelude::{Column, DataType, IntoColumn, TimeUnit};
 use serde::{Deserialize, Serialize};
 
@@ -7,7 +8,7 @@ use super::exact_sum::ExactSum;
 use crate::error::{Error, Result};
 use crate::job::{Function, Metric};
 use crate::schema::Type;
-use crate::transform::{Scalar, decimal_text};
+use crate::transform::{Scalar, array, decimal_text};
 
 /// A value of a metric's argument. Every exact type is a count of its units.
 #[derive(Clone, Copy)]
@@ -17,33 +18,34 @@ pub enum Value<'a> {
     Text(&'a str),
 }
 
-/// Calls `visit` with each row of an argument that is not null.
-pub fn each_value(column: &Column, pinned: Type, mut visit: impl FnMut(usize, Value) -> Result<()>) -> Result<()> {
-    let column = match pinned {
-        Type::String => column.cast(&DataType::String)?,
-        Type::Double => column.cast(&DataType::Float64)?,
-        Type::Decimal { .. } => column.clone(),
-        Type::Timestamp => column.datetime()?.cast_time_unit(TimeUnit::Microseconds).physical().clone().into_column(),
-        _ => column.to_physical_repr().strict_cast(&DataType::Int64)?,
-    };
-    macro_rules! each {
-        ($values:expr, $wrap:expr) => {
-            $values
-                .rechunk()
-                .downcast_as_array()
-                .iter()
-                .enumerate()
-                .try_for_each(|(row, value)| value.map_or(Ok(()), |value| visit(row, $wrap(value))))
-        };
-    }
-    match pinned {
-        Type::String => each!(column.str()?, Value::Text),
-        Type::Double if column.f64()?.iter().flatten().any(|value| !value.is_finite()) => {
-            Err(Error::data("a value is not finite"))
+/// A metric's argument for some rows.
+pub enum Values {
+    Units(PrimitiveArray<i128>),
+    Doubles(PrimitiveArray<f64>),
+    Texts(Utf8ViewArray),
+}
+
+impl Values {
+    pub fn new(column: &Column, pinned: Type) -> Result<Self> {
+        let units =
+            |column: &Column| Ok(Self::Units(array(column.to_physical_repr().strict_cast(&DataType::Int128)?.i128()?)));
+        match pinned {
+            Type::String => Ok(Self::Texts(array(column.cast(&DataType::String)?.str()?))),
+            Type::Double => match array(column.cast(&DataType::Float64)?.f64()?) {
+                doubles if doubles.iter().flatten().all(|value| value.is_finite()) => Ok(Self::Doubles(doubles)),
+                _ => Err(Error::data("a value is not finite")),
+            },
+            Type::Timestamp => units(&column.datetime()?.cast_time_unit(TimeUnit::Microseconds).into_column()),
+            _ => units(column),
         }
-        Type::Double => each!(column.f64()?, |value: &f64| Value::Double(value + 0.0)),
-        Type::Decimal { .. } => each!(column.decimal()?.physical(), |units: &i128| Value::Units(*units)),
-        _ => each!(column.i64()?, |units: &i64| Value::Units((*units).into())),
+    }
+
+    pub fn get(&self, row: usize) -> Option<Value<'_>> {
+        match self {
+            Self::Units(array) => array.get(row).map(Value::Units),
+            Self::Doubles(array) => array.get(row).map(|value| Value::Double(value + 0.0)),
+            Self::Texts(array) => array.get(row).map(Value::Text),
+        }
     }
 }
 
@@ -76,7 +78,22 @@ enum Kept {
     Doubles(ExactSum),
 }
 
+/// A sum or an extreme of exact values, with one more.
+#[inline(always)]
+pub fn combine(function: Function, own: i128, more: i128) -> Result<i128> {
+    match function {
+        Function::Min => Ok(own.min(more)),
+        Function::Max => Ok(own.max(more)),
+        _ => own.checked_add(more).ok_or_else(overflow),
+    }
+}
+
 impl Aggregate {
+    /// Of so many exact values, which `combine` has made these units of.
+    pub fn exact(count: u64, units: Option<i128>) -> Self {
+        Self { count, kept: units.filter(|_| count > 0).map_or(Kept::Nothing, Kept::Units) }
+    }
+
     /// Gives how many more bytes it holds.
     #[inline]
     pub fn add(&mut self, function: Function, value: Value) -> Result<usize> {
@@ -84,9 +101,7 @@ impl Aggregate {
         let is_min = function == Function::Min;
         match (function, &mut self.kept, value) {
             (Function::Count | Function::CountDistinct, ..) => {}
-            (Function::Sum | Function::Average, Kept::Units(total), Value::Units(units)) => {
-                *total = total.checked_add(units).ok_or_else(overflow)?;
-            }
+            (_, Kept::Units(own), Value::Units(units)) => *own = combine(function, *own, units)?,
             (_, Kept::Doubles(total), Value::Double(value)) => total.add(value),
             (Function::Sum | Function::Average, kept, Value::Double(value)) => {
                 let mut total = ExactSum::default();
@@ -94,7 +109,6 @@ impl Aggregate {
                 *kept = Kept::Doubles(total);
                 return Ok(128);
             }
-            (_, Kept::Units(own), Value::Units(units)) if (*own <= units) == is_min => {}
             (_, Kept::Double(own), Value::Double(value)) if (*own <= value) == is_min => {}
             (_, Kept::Text(own), Value::Text(text)) if (own.as_str() <= text) == is_min => {}
             (_, kept, Value::Units(units)) => *kept = Kept::Units(units),
@@ -146,8 +160,8 @@ impl Aggregate {
 fn quotient(units: i128, scale: u32, count: u64, metric: &Metric) -> Scalar<'static> {
     // The usual average has its argument's scale, and needs no digits to be written out.
     if metric.column.round && matches!(metric.column.pinned, Type::Decimal { scale: own, .. } if own == scale) {
-        let (whole, rest) = (units / i128::from(count), units % i128::from(count));
-        return Scalar::Decimal { units: whole + rest * 2 / i128::from(count), scale };
+        let (whole, rest) = (units / i128::from(count), (units % i128::from(count)) as i64);
+        return Scalar::Decimal { units: whole + i128::from(rest * 2 / count as i64), scale };
     }
     let (count, mut rest) = (u128::from(count), units.unsigned_abs() % u128::from(count));
     let whole = decimal_text((units.unsigned_abs() / count) as i128, scale);
@@ -160,6 +174,7 @@ fn quotient(units: i128, scale: u32, count: u64, metric: &Metric) -> Scalar<'sta
     Scalar::LongDecimal(digits.into())
 }
 
+#[cold]
 fn overflow() -> Error {
     Error::data("the sum overflows 38 digits")
 }

@@ -10,6 +10,7 @@ mod interner;
 mod keys;
 mod members;
 mod partition;
+mod totals;
 
 pub use aside::SetAside;
 pub use cluster::{Mapping, Summary, cluster, try_tolerances};

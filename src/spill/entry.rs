@@ -1,30 +1,43 @@
-//! The one layout of sorted runs and of the maps on the store: two little-endian lengths, a key and a value.
+//! The one layout of sorted runs and of the maps on the store: two lengths, a key and a value.
 
 use std::cmp::Ordering;
 
-const HEADER_BYTES: usize = 8;
+use unsigned_varint::{decode, encode};
 
 #[inline]
 pub fn put(out: &mut Vec<u8>, key: &[u8], value: &[u8]) {
-    out.extend([key.len(), value.len()].map(|length| (length as u32).to_le_bytes()).as_flattened());
+    put_number(out, key.len() as u64);
+    put_number(out, value.len() as u64);
     out.extend_from_slice(key);
     out.extend_from_slice(value);
+}
+
+/// In LEB128. There is an entry for every row, and memory that is never touched is the largest saving.
+#[inline(always)]
+pub fn put_number(out: &mut Vec<u8>, number: u64) {
+    encode::u64(number, &mut encode::u64_buffer()).iter().for_each(|&byte| out.push(byte));
+}
+
+#[inline(always)]
+pub fn take_number(bytes: &mut &[u8]) -> Option<u64> {
+    decode::u64(bytes).ok().map(|(number, rest)| (*bytes = rest, number).1)
 }
 
 #[derive(Clone, Copy)]
 pub struct Entry<'a> {
     pub key: &'a [u8],
     pub value: &'a [u8],
+    size: usize,
 }
 
 impl<'a> Entry<'a> {
     /// The entry at the start of the bytes, if it is there whole.
-    #[inline]
+    #[inline(always)]
     pub fn first(bytes: &'a [u8]) -> Option<Self> {
-        let (header, rest) = bytes.split_first_chunk::<HEADER_BYTES>()?;
-        let lengths = u64::from_le_bytes(*header);
-        let (key, rest) = rest.split_at_checked(lengths as u32 as usize)?;
-        Some(Self { key, value: rest.get(..(lengths >> 32) as usize)? })
+        let mut rest = bytes;
+        let lengths = [take_number(&mut rest)?, take_number(&mut rest)?];
+        let (key, value) = (rest.split_off(..lengths[0] as usize)?, rest.split_off(..lengths[1] as usize)?);
+        Some(Self { key, value, size: bytes.len() - rest.len() })
     }
 
     pub fn all(mut bytes: &'a [u8]) -> impl Iterator<Item = Self> {
@@ -32,7 +45,7 @@ impl<'a> Entry<'a> {
     }
 
     pub fn size(self) -> usize {
-        HEADER_BYTES + self.key.len() + self.value.len()
+        self.size
     }
 
     /// Orders most keys without a look at the rest of them: their first 15 bytes, then their length up to 16.
@@ -74,7 +87,7 @@ mod tests {
             || (0..random.usize(..20)).map(|_| [0, 0, 0, 0, 0, 0, 1, 255][random.usize(..8)]).collect::<Vec<u8>>();
         for _ in 0..20_000 {
             let (a, b) = (key(), key());
-            let [first, second] = [&a, &b].map(|key| Entry { key, value: &[] }.prefix());
+            let [first, second] = [&a, &b].map(|key| Entry { key, value: &[], size: 0 }.prefix());
             assert_eq!(first.order(second, || a.cmp(&b)), a.cmp(&b));
         }
     }

@@ -109,6 +109,7 @@ impl PileWriter<'_, '_> {
         }
         let first = (self.pieces[self.pieces.len() - 1], self.rows.rows() as u32);
         self.rows.append(stored, rows);
+        self.rows.expect_to_fill(self.piece_bytes);
         if self.rows.rows() >= MAX_PIECE_ROWS || self.rows.bytes() >= self.piece_bytes {
             self.flush()?;
         }

@@ -32,12 +32,16 @@ impl Sorter {
         Self { spill: Spill::new(memory), runs: Mutex::default() }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.runs.lock().expect("no holder panics").is_empty()
+    }
+
     /// Takes entries in any order.
     pub fn add(&self, entries: &[u8]) -> Result<()> {
-        let (mut rest, key) = (entries, |entry| Entry::first(entry).map(|entry| entry.key));
+        let mut rest = entries;
         let mut order: Vec<(Prefix, &[u8])> =
             Entry::all(entries).filter_map(|entry| Some((entry.prefix(), rest.split_off(..entry.size())?))).collect();
-        order.sort_unstable_by(|(a_prefix, a), (b_prefix, b)| a_prefix.order(*b_prefix, || key(a).cmp(&key(b))));
+        order.sort_unstable_by(|(a_prefix, a), (b_prefix, b)| a_prefix.order(*b_prefix, || compare_in_full(a, b)));
         let mut sorted = Vec::with_capacity(entries.len());
         order.into_iter().for_each(|(_, entry)| sorted.extend_from_slice(entry));
         let run = match self.spill.admits(sorted.len()) {
@@ -75,6 +79,12 @@ impl Sorter {
     }
 }
 
+/// Kept apart, so that comparing prefixes is inlined into the sort.
+#[inline(never)]
+fn compare_in_full(a: &[u8], b: &[u8]) -> Ordering {
+    Entry::first(a).map(|entry| entry.key).cmp(&Entry::first(b).map(|entry| entry.key))
+}
+
 impl Run {
     /// Gets the next entry into memory, if there is one.
     #[inline]
@@ -102,7 +112,7 @@ impl Run {
 /// The heap gives its greatest first, so the least key counts as that.
 impl Ord for Run {
     fn cmp(&self, other: &Self) -> Ordering {
-        other.prefix.order(self.prefix, || other.entry().key.cmp(self.entry().key))
+        other.prefix.order(self.prefix, || compare_in_full(&other.bytes, &self.bytes))
     }
 }
 

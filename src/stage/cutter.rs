@@ -5,10 +5,7 @@ use std::collections::BTreeMap;
 use crate::error::Result;
 use crate::interval::{Calendar, Chunks, Interval, MAX_CHUNKS, too_many_chunks};
 use crate::schema::Schema;
-use crate::transform::{PartBuilder, Pinner, Stored};
-
-/// A part that reaches this many rows, with no other chunk beside it, is given room for all that it may hold.
-const LIKELY_TO_FILL: usize = 50_000;
+use crate::transform::{PartBuilder, Stored};
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -92,10 +89,9 @@ impl<'a> Cutter<'a> {
         self.open_bytes -= self.open.get(&chunk).map_or(0, PartBuilder::bytes);
         let is_alone = self.open.len() == 1;
         let builder = self.open.entry(chunk).or_insert_with(|| PartBuilder::new(self.schema.fields()));
-        let rows_before = builder.rows();
         builder.append(stored, rows);
-        if is_alone && (rows_before..builder.rows()).contains(&LIKELY_TO_FILL) {
-            builder.reserve(Limits::MAX_ROWS.min(self.limits.bytes / self.schema.columns.len()) + Pinner::FRAME_ROWS);
+        if is_alone {
+            builder.expect_to_fill(self.limits.bytes);
         }
         self.open_bytes += builder.bytes();
         if self.limits.exceeded_by(&[builder]) { self.close(chunk, emit) } else { Ok(()) }

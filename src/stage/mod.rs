@@ -65,6 +65,7 @@ impl<'a> Stager<'a> {
 
     pub fn take(&self, flow: Flow) -> Result<()> {
         let least_rows_alone = if flow.is_cut { 0 } else { LEAST_ROWS_ALONE };
+        let flow = if flow.threads < threads::count() { flow.working_ahead() } else { flow };
         flow.drain(|pour| self.collect(pour, least_rows_alone))
     }
 

@@ -19,6 +19,7 @@ pub struct PartBuilder<'a> {
     fields: &'a [Field],
     columns: Vec<Collected>,
     text_bytes: usize,
+    has_room: bool,
 }
 
 #[derive(Default)]
@@ -36,7 +37,7 @@ impl<'a> PartBuilder<'a> {
             dictionary: (field.kind == Kind::String).then(Dictionary::default),
             ..Collected::default()
         };
-        Self { fields, columns: fields.iter().map(column).collect(), text_bytes: 0 }
+        Self { fields, columns: fields.iter().map(column).collect(), text_bytes: 0, has_room: false }
     }
 
     pub fn rows(&self) -> usize {
@@ -62,10 +63,14 @@ impl<'a> PartBuilder<'a> {
         self.rows() * SORTING_BYTES_PER_ROW + self.columns.iter().map(column).sum::<usize>()
     }
 
-    /// Makes room for this many rows in all. Room that is never written costs no memory, and growing would copy.
-    pub fn reserve(&mut self, rows: usize) {
-        let more = rows.saturating_sub(self.rows());
-        self.columns.iter_mut().for_each(|column| column.ints.reserve(more));
+    /// Once there are many rows, makes room for all that so many bytes could hold. Room that is never written costs no
+    /// memory, and growing would copy.
+    pub fn expect_to_fill(&mut self, bytes: usize) {
+        const LIKELY_TO_FILL: usize = 50_000;
+        if self.rows() >= LIKELY_TO_FILL && !std::mem::replace(&mut self.has_room, true) {
+            let more = (bytes / self.columns.len()).min(Self::MAX_ROWS).saturating_sub(self.rows());
+            self.columns.iter_mut().for_each(|column| column.ints.reserve(more));
+        }
     }
 
     /// Appends the listed rows, or all of them.
@@ -138,7 +143,9 @@ impl<'a> PartBuilder<'a> {
     }
 
     /// A part that is only for putting rows aside, since it is not in order of time.
-    pub fn finish_unsorted(self) -> Part {
+    pub fn finish_unsorted(mut self) -> Part {
+        // A copy has no spare room, which the allocator may have made of pages that are in use already.
+        self.columns.iter_mut().for_each(|column| column.ints = column.ints.clone());
         self.pack(None)
     }
 

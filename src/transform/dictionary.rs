@@ -11,6 +11,9 @@ use crate::part::NULL_ID;
 /// No view of a short string looks like this, since its length would be too great.
 const NULL_KEY: u128 = u128::MAX;
 
+/// So many stay in the processor's cache.
+const CACHED_ENTRIES: usize = 20_000;
+
 pub struct Dictionary {
     entries: MutableBinaryViewArray<str>,
     /// A view holds a short string whole, so it is its own key and a look-up reads nothing else.
@@ -36,8 +39,15 @@ impl Default for Dictionary {
 
 impl Dictionary {
     /// The id of each of these rows.
-    pub fn code(&mut self, strings: &Utf8ViewArray, rows: impl Iterator<Item = usize>) -> Vec<u32> {
+    pub fn code(&mut self, strings: &Utf8ViewArray, rows: impl Iterator<Item = usize> + Clone) -> Vec<u32> {
         let (views, validity) = (strings.views().as_slice(), strings.validity());
+        if self.short.len() > CACHED_ENTRIES {
+            // This pass never waits for a row, so the processor has many cache misses under way at once.
+            let likely = |row: usize| {
+                self.short.iter_hash(self.hasher.hash_one(views[row].as_u128())).next().map_or(0, |(_, id)| *id)
+            };
+            std::hint::black_box(rows.clone().map(likely).fold(0, u32::wrapping_add));
+        }
         let mut ids = Vec::with_capacity(rows.size_hint().0);
         for row in rows {
             let (view, is_valid) = (views[row], validity.is_none_or(|validity| validity.get_bit(row)));
@@ -63,7 +73,8 @@ impl Dictionary {
         id
     }
 
-    fn code_long(&mut self, text: &str) -> u32 {
+    /// For a string that no view holds whole.
+    pub fn code_long(&mut self, text: &str) -> u32 {
         // The table reads both ends of a 64-bit hash.
         let spread = |hash: u32| u64::from(hash) << 32 | u64::from(hash);
         let hash = self.hasher.hash_one(text) as u32;

@@ -1,7 +1,10 @@
 //! Rows on their way from one step to the next, on several threads at once.
 
+use std::sync::mpsc;
+use std::thread;
+
 use super::Stored;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::stop;
 use crate::threads;
 
@@ -32,6 +35,27 @@ impl<'a> Flow<'a> {
     pub fn shared(pour: impl Fn(Sink) -> Result<()> + Sync + 'a) -> Self {
         let threads = threads::count();
         Self::new(threads, move |drain| threads::on_each(threads, || drain(&mut |sink| pour(sink))))
+    }
+
+    /// Drains each pour on a thread of its own, for a flow that has fewer threads than there are cores.
+    pub fn working_ahead(self) -> Self {
+        const QUEUED_FRAMES: usize = 16;
+        let Self { threads, is_cut, start } = self;
+        let start = move |drain: Drain| {
+            start(&|pour| {
+                let (queue, queued) = mpsc::sync_channel::<Result<Stored>>(QUEUED_FRAMES);
+                thread::scope(|scope| {
+                    let drainer =
+                        scope.spawn(move || drain(&mut |sink| queued.iter().try_for_each(|stored| sink(stored?))));
+                    let poured =
+                        pour(&mut |stored| queue.send(Ok(stored)).map_err(|_| Error::bug("the next step stopped")));
+                    poured.unwrap_or_else(|error| drop(queue.send(Err(error))));
+                    drop(queue);
+                    drainer.join().expect("a thread panicked")
+                })
+            })
+        };
+        Self { threads, is_cut, start: Box::new(start) }
     }
 
     pub fn cut(self) -> Self {

@@ -10,16 +10,19 @@ mod number;
 mod pin;
 mod scalar;
 mod stored;
+mod strings;
 mod time;
 
 pub use arrays::{is_pinnable, pin_frame};
 pub use builder::PartBuilder;
+pub use dictionary::Dictionary;
 pub use flow::{Drain, Flow, Pour, Sink};
 pub use guess::guess_type;
-pub use number::{decimal_text, scaled};
+pub use number::decimal_text;
 pub use pin::{LONGEST_DAY, Pinner, Tally, Window};
 pub use scalar::Scalar;
-pub use stored::{Cell, Stored, StoredColumn};
+pub use stored::{Cell, Stored, StoredColumn, array};
+pub use strings::Strings;
 pub use time::{day_of, instant_of, midnight};
 
 /// Why a value does not fit its pinned type.

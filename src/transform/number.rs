@@ -48,7 +48,7 @@ pub fn double(value: &Scalar, round: bool) -> Result<f64, Invalid> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn decimal(value: &Scalar, precision: u32, scale: u32, form: DecimalForm, round: bool) -> Result<i128, Invalid> {
     let units = scaled(value, scale, round)?;
     if units.unsigned_abs() >= POWERS[precision as usize].unsigned_abs() {
@@ -111,7 +111,7 @@ fn parse_double(text: &str, round: bool) -> Result<f64, Invalid> {
 }
 
 /// The value times ten to the power of `scale`.
-#[inline]
+#[inline(always)]
 pub fn scaled(value: &Scalar, scale: u32, round: bool) -> Result<i128, Invalid> {
     match value {
         Scalar::Decimal { units, scale: own } if *own == scale => Ok(*units),

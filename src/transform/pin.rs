@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
-use polars_arrow::array::{MutableBinaryViewArray, MutableBooleanArray, MutablePrimitiveArray, Utf8ViewArray};
+use polars_arrow::array::{MutableBooleanArray, MutablePrimitiveArray, Utf8ViewArray};
 use polars_core::prelude::{self as polars, DataFrame, IntoColumn, IntoSeries, TimeUnit};
 
+use super::strings::Strings;
 use super::{Invalid, Scalar, number, time};
 use crate::error::{Error, Result, excerpt};
 use crate::interval::Interval;
@@ -58,7 +59,7 @@ pub struct Pinner<'a> {
 }
 
 enum Builder {
-    String(MutableBinaryViewArray<str>),
+    String(Strings),
     /// The whole column of a frame.
     Borrowed(Utf8ViewArray),
     Long(MutablePrimitiveArray<i64>),
@@ -111,8 +112,23 @@ impl<'a> Pinner<'a> {
     }
 
     /// Takes a row's time, and says whether the row belongs in the frame.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&mut self, value: &Scalar) -> bool {
+        // Nearly every row is of this kind.
+        if let (&Scalar::Instant(micros), Window::Filter(window) | Window::Promised(window), Builder::Long(times)) =
+            (value, self.window, &mut self.builders[0])
+            && self.schema.has_time
+            && window.within(Interval::ALL).holds(micros.div_euclid(1000))
+        {
+            times.push(Some(micros));
+            self.offered += 1;
+            self.numbers.push(self.offered);
+            return true;
+        }
+        self.judge_time(value)
+    }
+
+    fn judge_time(&mut self, value: &Scalar) -> bool {
         if !self.schema.has_time && !matches!(self.window, Window::Since(_)) {
             self.admit_unseen(1);
             self.extend(0, std::iter::once(value.clone()));
@@ -197,7 +213,7 @@ impl<'a> Pinner<'a> {
         match (builder, column.pinned) {
             (Builder::String(out), _) => values.for_each(|value| match value {
                 Scalar::Text(text) => out.push(judge.pin(&value, |_| Ok(text))),
-                _ => out.push(judge.pin(&value, |value| Ok(value.to_string()))),
+                _ => out.push(judge.pin(&value, |value| Ok(value.to_string())).as_deref()),
             }),
             (Builder::Long(out), Type::Timestamp) => {
                 values.for_each(|value| out.push(judge.pin(&value, |value| time::instant_of(value, format, zone))));
@@ -220,6 +236,15 @@ impl<'a> Pinner<'a> {
             (Builder::Date(out), _) => {
                 values.for_each(|value| out.push(judge.pin(&value, |value| time::date_of(value, format, zone))));
             }
+        }
+    }
+
+    /// A quicker [`Self::extend`] for bytes that should be UTF-8.
+    pub fn extend_text(&mut self, column: usize, texts: &[Option<&[u8]>]) {
+        let is_done =
+            if let Builder::String(strings) = &mut self.builders[column] { strings.extend_short(texts) } else { false };
+        if !is_done {
+            self.extend(column, texts.iter().map(|text| text.map_or(Scalar::Null, Scalar::utf8)));
         }
     }
 
@@ -340,7 +365,7 @@ fn show(frame: &DataFrame, row: usize, schema: &Schema) -> String {
 impl Builder {
     fn new(pinned: Type, rows: usize) -> Self {
         match pinned {
-            Type::String => Self::String(MutableBinaryViewArray::with_capacity(rows)),
+            Type::String => Self::String(Strings::with_capacity(rows)),
             Type::Long | Type::Timestamp | Type::Op => Self::Long(MutablePrimitiveArray::with_capacity(rows)),
             Type::Double => Self::Double(MutablePrimitiveArray::with_capacity(rows)),
             Type::Boolean => Self::Boolean(MutableBooleanArray::with_capacity(rows)),
@@ -352,7 +377,7 @@ impl Builder {
     fn rows(&self) -> usize {
         use polars_arrow::array::MutableArray;
         match self {
-            Self::String(array) => array.len(),
+            Self::String(strings) => strings.rows(),
             Self::Borrowed(array) => array.views().len(),
             Self::Long(array) => array.len(),
             Self::Double(array) => array.len(),
@@ -366,7 +391,7 @@ impl Builder {
         use polars::{BooleanChunked, Float64Chunked, Int32Chunked, Int64Chunked, Int128Chunked, StringChunked};
         let name = column.name.as_str().into();
         let series = match (self, column.pinned) {
-            (Self::String(array), _) => StringChunked::with_chunk(name, array.freeze()).into_series(),
+            (Self::String(strings), _) => StringChunked::with_chunk(name, strings.finish()).into_series(),
             (Self::Borrowed(array), _) => StringChunked::with_chunk(name, array).into_series(),
             (Self::Long(array), Type::Timestamp) => {
                 Int64Chunked::with_chunk(name, array.freeze()).into_datetime(TimeUnit::Microseconds, None).into_series()

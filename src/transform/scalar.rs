@@ -8,7 +8,10 @@ use super::Invalid;
 use super::number::{decimal_text, scaled};
 
 /// Lives only between a source's decoder and the column it is pinned into.
+///
+/// With a whole word for its tag, no payload is copied in overlapping pieces, which stalls the processor.
 #[derive(Debug, Clone, PartialEq)]
+#[repr(u64)]
 pub enum Scalar<'a> {
     Null,
     Bool(bool),
@@ -16,8 +19,8 @@ pub enum Scalar<'a> {
     Float(f64),
     /// `units` times ten to the power of minus `scale`.
     Decimal {
-        units: i128,
         scale: u32,
+        units: i128,
     },
     /// The plain digits of a decimal that is too long for 128 bits.
     LongDecimal(Box<str>),
@@ -48,6 +51,7 @@ impl<'a> Scalar<'a> {
     }
 
     /// The value times ten to the power of `scale`, if that is whole.
+    #[inline(always)]
     pub fn units(&self, scale: u32) -> Option<i128> {
         scaled(self, scale, false).ok()
     }

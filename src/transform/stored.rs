@@ -111,8 +111,10 @@ impl Stored {
     }
 
     pub fn bytes(&self) -> usize {
-        let text =
-            |column: &StoredColumn| if let StoredColumn::String(array) = column { array.total_bytes_len() } else { 0 };
+        let text = |column: &StoredColumn| match column {
+            StoredColumn::String(array) if array.total_buffer_len() > 0 => array.total_bytes_len(),
+            _ => 0,
+        };
         self.columns.iter().map(|column| 16 * self.rows() + text(column)).sum()
     }
 
@@ -120,6 +122,7 @@ impl Stored {
     pub fn scalars<'a>(&'a self, schema: &Schema, column: usize) -> impl Fn(usize) -> Scalar<'a> + use<'a> {
         let (fields, zone) = (&self.columns[schema.fields_of(column)], schema.zone_of(column));
         let pinned = schema.columns[column].pinned;
+        #[inline(always)]
         move |row| match (fields[0].cell(row), pinned) {
             (Cell::Null, _) => Scalar::Null,
             (Cell::Long(value), Type::Boolean) => Scalar::Bool(value != 0),
@@ -250,7 +253,7 @@ impl StoredColumn {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn cell(&self, row: usize) -> Cell<'_> {
         match self {
             Self::Long(array) => array.get(row).map_or(Cell::Null, Cell::Long),
@@ -300,7 +303,7 @@ fn stored(pinned: Type, values: &Column, zone: Tz) -> Result<StoredColumn> {
     })
 }
 
-fn array<T: PolarsDataType>(chunked: &ChunkedArray<T>) -> T::Array {
+pub fn array<T: PolarsDataType>(chunked: &ChunkedArray<T>) -> T::Array {
     chunked.rechunk().downcast_as_array().clone()
 }
 

@@ -18,7 +18,7 @@ use crate::transform::is_pinnable;
 pub fn describe(options: &Files, known: &[Column]) -> Result<Vec<Described>> {
     let file = list_files(options)?.into_iter().next().ok_or_else(|| no_match(options))?;
     let mut head = Vec::new();
-    match sniff(&file, options)? {
+    match sniff(&file, options, false)? {
         Content::Text(text) => {
             text.take(BUFFER_BYTES as u64).read_to_end(&mut head).map_err(|error| file.unreadable(error))?
         }

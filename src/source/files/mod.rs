@@ -32,7 +32,7 @@ pub struct SourceFile {
     pub object: Object,
     store: Store,
     runtime: Handle,
-    /// Set once the file has been opened.
+    /// Set once an upsert has opened the file.
     content_hash: Arc<Mutex<Option<u128>>>,
 }
 
@@ -65,17 +65,18 @@ impl SourceFile {
     /// Of the bytes that were read, or else of the file as it is now.
     pub fn content_hash(&self) -> Result<u128> {
         let known = *self.content_hash.lock().expect("no holder panics");
-        known.map_or_else(|| self.open().and_then(|_| self.content_hash()), Ok)
+        known.map_or_else(|| self.open(true).and_then(|_| self.content_hash()), Ok)
     }
 
-    fn open(&self) -> Result<File> {
+    fn open(&self, is_hashed: bool) -> Result<File> {
         let mut file = self.runtime.block_on(self.store.open_file(&self.object))?;
-        let (mut hash, mut buffer) = (Xxh3::new(), vec![0; BUFFER_BYTES]);
-        while let length @ 1.. = file.read(&mut buffer).map_err(|error| self.unreadable(error))? {
-            hash.update(&buffer[..length]);
+        if is_hashed {
+            let mut hash = Xxh3::new();
+            io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, &file), &mut hash)
+                .and_then(|_| file.rewind())
+                .map_err(|error| self.unreadable(error))?;
+            *self.content_hash.lock().expect("no holder panics") = Some(hash.digest128());
         }
-        file.rewind().map_err(|error| self.unreadable(error))?;
-        *self.content_hash.lock().expect("no holder panics") = Some(hash.digest128());
         Ok(file)
     }
 
@@ -90,6 +91,8 @@ pub struct Queue {
     window: Window,
     /// Positions of the columns that even a delete must have.
     key: Vec<usize>,
+    /// Whether the files are remembered as applied.
+    is_hashed: bool,
     waiting: Mutex<Vec<Task>>,
 }
 
@@ -114,7 +117,13 @@ impl Queue {
             _ => Some(list_files(options)?).filter(|files| !files.is_empty()).ok_or_else(|| no_match(options))?,
         };
         let waiting = Mutex::new(files.into_iter().rev().map(Task::File).collect());
-        Ok(Self { options: options.clone(), window: request.window(), key: job.key.clone(), waiting })
+        Ok(Self {
+            options: options.clone(),
+            window: request.window(),
+            key: job.key.clone(),
+            is_hashed: matches!(request.scope, Scope::Files(_)),
+            waiting,
+        })
     }
 
     pub fn addresses(&self) -> Vec<String> {
@@ -139,7 +148,7 @@ impl Queue {
                     drop(waiting);
                     opened.read(*group, &mut rows)?;
                 }
-                Task::File(_) => match sniff(file, &self.options)? {
+                Task::File(_) => match sniff(file, &self.options, self.is_hashed)? {
                     Content::Text(text) => {
                         drop(waiting);
                         rows.read_text(text)?;
@@ -157,9 +166,9 @@ impl Queue {
     }
 }
 
-fn sniff(file: &SourceFile, options: &Files) -> Result<Content> {
+fn sniff(file: &SourceFile, options: &Files, is_hashed: bool) -> Result<Content> {
     let failed = |error| file.unreadable(error);
-    let mut plain = BufReader::new(file.open()?);
+    let mut plain = BufReader::new(file.open(is_hashed)?);
     let mut content: Box<dyn BufRead> = match plain.fill_buf().map_err(failed)? {
         [b'P', b'A', b'R', b'1', ..] => return Ok(Content::Parquet(plain.into_inner())),
         [0x1f, 0x8b, ..] => Box::new(BufReader::new(MultiGzDecoder::new(plain))),

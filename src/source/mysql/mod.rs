@@ -6,7 +6,7 @@ mod values;
 use chrono_tz::Tz;
 use mysql_async::consts::{ColumnFlags, ColumnType};
 use mysql_async::prelude::Queryable;
-use mysql_async::{Column, Row};
+use mysql_async::{Column, Row, Value};
 
 use super::filter::{Clock, TimeFilter};
 use super::{Batch, Connection, Described, Opened, Request, Sink, Statement, sql};
@@ -16,7 +16,7 @@ use crate::schema::TimeFormat;
 use crate::transform::{Pinner, Window};
 pub use session::Session;
 use session::failure;
-use values::{declared_type, is_zero_date, scalar};
+use values::{Meaning, declared_type, is_zero_date, scalar};
 
 /// Rows are pinned a column at a time, so they are taken in lots that stay in the processor's cache.
 const CACHED_ROWS: usize = 256;
@@ -162,16 +162,34 @@ impl Connection for Reader {
             has_ended = runtime.block_on(fill).map_err(failure)?;
             let mut wanted = (0..rows.len()).collect();
             for (position, column) in columns.iter().enumerate() {
-                let is_time = self.has_time && position == 0;
-                pinner.take_values(
-                    position,
-                    &mut wanted,
-                    #[inline(always)]
-                    |row| {
-                        let value = rows[row].as_ref(position)?;
-                        if is_time && is_zero_date(value) { None } else { Some(scalar(value, column)) }
-                    },
-                );
+                // Naming the common meanings makes a loop of its own for each, with no choice left inside it.
+                macro_rules! take {
+                    ($meaning:expr) => {
+                        pinner.take_values(
+                            position,
+                            &mut wanted,
+                            #[inline(always)]
+                            |row| Some(scalar(rows[row].as_ref(position)?, $meaning)),
+                        )
+                    };
+                }
+                match Meaning::of(column) {
+                    meaning if self.has_time && position == 0 => pinner.take_values(position, &mut wanted, |row| {
+                        rows[row].as_ref(0).filter(|value| !is_zero_date(value)).map(|value| scalar(value, meaning))
+                    }),
+                    Meaning::Text if position > 0 => {
+                        let text = |&row: &usize| {
+                            if let Some(Value::Bytes(text)) = rows[row].as_ref(position) {
+                                Some(&text[..])
+                            } else {
+                                None
+                            }
+                        };
+                        pinner.extend_text(position, &wanted.iter().map(text).collect::<Vec<_>>());
+                    }
+                    Meaning::Decimal => take!(Meaning::Decimal),
+                    other => take!(other),
+                }
             }
             taken += rows.len();
             rows.clear();

@@ -1,5 +1,7 @@
 //! What MySQL's values and types mean.
 
+use std::hint::select_unpredictable;
+
 use chrono::NaiveDate;
 use mysql_async::consts::{ColumnFlags, ColumnType::*};
 use mysql_async::{Column, Row, Value};
@@ -9,8 +11,35 @@ use crate::transform::Scalar;
 
 const BINARY_CHARACTER_SET: u16 = 63;
 
+/// What the driver's bytes or dates stand for in a column.
+#[derive(Clone, Copy)]
+pub enum Meaning {
+    Text,
+    Bytes,
+    Decimal,
+    Bits,
+    Day,
+    Instant,
+    Other,
+}
+
+impl Meaning {
+    pub fn of(column: &Column) -> Self {
+        match column.column_type() {
+            MYSQL_TYPE_NEWDECIMAL | MYSQL_TYPE_DECIMAL => Self::Decimal,
+            MYSQL_TYPE_BIT => Self::Bits,
+            MYSQL_TYPE_DATE => Self::Day,
+            MYSQL_TYPE_TIMESTAMP => Self::Instant,
+            MYSQL_TYPE_JSON => Self::Text,
+            kind if kind.is_character_type() && column.character_set() != BINARY_CHARACTER_SET => Self::Text,
+            _ if column.character_set() == BINARY_CHARACTER_SET => Self::Bytes,
+            _ => Self::Other,
+        }
+    }
+}
+
 #[inline(always)]
-pub fn scalar<'a>(value: &'a Value, column: &Column) -> Scalar<'a> {
+pub fn scalar(value: &Value, meaning: Meaning) -> Scalar<'_> {
     let unsigned = |value: u64| value.try_into().map_or(Scalar::Decimal { units: value.into(), scale: 0 }, Scalar::Int);
     match *value {
         Value::NULL => Scalar::Null,
@@ -18,19 +47,19 @@ pub fn scalar<'a>(value: &'a Value, column: &Column) -> Scalar<'a> {
         Value::UInt(value) => unsigned(value),
         Value::Float(value) => Scalar::single(value),
         Value::Double(value) => Scalar::Float(value),
-        Value::Bytes(ref bytes) => match column.column_type() {
-            MYSQL_TYPE_NEWDECIMAL | MYSQL_TYPE_DECIMAL => decimal(bytes),
-            MYSQL_TYPE_BIT => unsigned(bytes.iter().fold(0, |bits, &byte| bits << 8 | u64::from(byte))),
-            kind if kind != MYSQL_TYPE_JSON && column.character_set() == BINARY_CHARACTER_SET => Scalar::Bytes(bytes),
+        Value::Bytes(ref bytes) => match meaning {
+            Meaning::Decimal => decimal(bytes),
+            Meaning::Bits => unsigned(bytes.iter().fold(0, |bits, &byte| bits << 8 | u64::from(byte))),
+            Meaning::Bytes => Scalar::Bytes(bytes),
             _ => Scalar::utf8(bytes),
         },
         Value::Date(year, month, day, hour, minute, second, micros) => {
             let date = NaiveDate::from_ymd_opt(year.into(), month.into(), day.into()).filter(|_| year > 0);
             let time = date.and_then(|date| date.and_hms_micro_opt(hour.into(), minute.into(), second.into(), micros));
-            match (time, column.column_type()) {
+            match (time, meaning) {
                 (None, _) => Scalar::Unusable { shown: "a zero date", why: "no calendar has such a day" },
-                (Some(time), MYSQL_TYPE_DATE) => Scalar::Date(time.date().to_epoch_days()),
-                (Some(time), MYSQL_TYPE_TIMESTAMP) => Scalar::Instant(time.and_utc().timestamp_micros()),
+                (Some(time), Meaning::Day) => Scalar::Date(time.date().to_epoch_days()),
+                (Some(time), Meaning::Instant) => Scalar::Instant(time.and_utc().timestamp_micros()),
                 (Some(time), _) => Scalar::Local(time.and_utc().timestamp_micros()),
             }
         }
@@ -52,14 +81,20 @@ fn decimal(text: &[u8]) -> Scalar<'static> {
     if text.len() > 18 {
         return Scalar::LongDecimal(String::from_utf8_lossy(text).into());
     }
-    let units =
-        text.iter().filter(|byte| byte.is_ascii_digit()).fold(0, |units, digit| units * 10 + i64::from(digit - b'0'));
-    let scale = text.iter().rev().position(|&byte| byte == b'.').unwrap_or(0) as u32;
+    // How many digits are whole cannot be foreseen, so nothing branches on a byte.
+    let (mut units, mut point) = (0, text.len());
+    for (at, &byte) in text.iter().enumerate() {
+        units = select_unpredictable(byte >= b'0', units * 10 + i64::from(byte % 16), units);
+        point = select_unpredictable(byte == b'.', at + 1, point);
+    }
+    let scale = (text.len() - point) as u32;
     Scalar::Decimal { units: if text.starts_with(b"-") { -units } else { units }.into(), scale }
 }
 
 pub fn bytes(row: &Row) -> usize {
-    (0..row.len()).map(|position| if let Value::Bytes(bytes) = &row[position] { bytes.len() } else { 8 }).sum()
+    (0..row.len())
+        .map(|position| if let Some(Value::Bytes(bytes)) = row.as_ref(position) { bytes.len() } else { 8 })
+        .sum()
 }
 
 /// The type that holds every value of the column.

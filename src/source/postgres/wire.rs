@@ -163,12 +163,23 @@ impl<'a> Rows<'a> {
     /// Moves the rows into the pinner.
     pub fn pin(&mut self, pinner: &mut Pinner) -> Result<()> {
         let (bytes, cursors, mut broken) = (self.bytes.as_slice(), &mut self.cursors, false);
-        cursors.retain_mut(|cursor| pinner.admit(&field(bytes, cursor, self.wires[0], &mut broken)));
+        match self.wires[0] {
+            Wire::TimestampTz => {
+                cursors.retain_mut(|cursor| pinner.admit(&field(bytes, cursor, Wire::TimestampTz, &mut broken)))
+            }
+            other => cursors.retain_mut(|cursor| pinner.admit(&field(bytes, cursor, other, &mut broken))),
+        }
         for (column, &wire) in self.wires.iter().enumerate().skip(1) {
             // Naming the common types makes a loop of its own for each, with no choice left inside it.
             macro_rules! extend {
                 ($wire:expr) => {
-                    pinner.extend(column, cursors.iter_mut().map(|cursor| field(bytes, cursor, $wire, &mut broken)))
+                    pinner.extend(
+                        column,
+                        cursors.iter_mut().map(
+                            #[inline(always)]
+                            |cursor| field(bytes, cursor, $wire, &mut broken),
+                        ),
+                    )
                 };
             }
             match wire {
@@ -176,7 +187,11 @@ impl<'a> Rows<'a> {
                 Wire::Int8 => extend!(Wire::Int8),
                 Wire::Float8 => extend!(Wire::Float8),
                 Wire::Numeric => extend!(Wire::Numeric),
-                Wire::Text => extend!(Wire::Text),
+                Wire::Text => {
+                    let texts: Vec<_> =
+                        cursors.iter_mut().map(|cursor| raw_field(bytes, cursor, &mut broken)).collect();
+                    pinner.extend_text(column, &texts);
+                }
                 Wire::TimestampTz => extend!(Wire::TimestampTz),
                 other => extend!(other),
             }
@@ -187,19 +202,28 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// Reads the field at the cursor, and moves past it.
 #[inline(always)]
 fn field<'a>(bytes: &'a [u8], cursor: &mut usize, wire: Wire, broken: &mut bool) -> Scalar<'a> {
-    if let Some((length, rest)) = bytes.get(*cursor..).and_then(<[u8]>::split_first_chunk) {
-        *cursor += 4;
-        let Ok(length) = usize::try_from(i32::from_be_bytes(*length)) else { return Scalar::Null };
-        *cursor += length;
-        if let Some(value) = rest.get(..length).and_then(|raw| wire.decode(raw)) {
-            return value;
-        }
-    }
-    *broken = true;
-    Scalar::Null
+    let Some(raw) = raw_field(bytes, cursor, broken) else { return Scalar::Null };
+    let Some(value) = wire.decode(raw) else {
+        *broken = true;
+        return Scalar::Null;
+    };
+    value
+}
+
+/// Reads the field at the cursor, and moves past it.
+#[inline(always)]
+fn raw_field<'a>(bytes: &'a [u8], cursor: &mut usize, broken: &mut bool) -> Option<&'a [u8]> {
+    let Some((length, rest)) = bytes.get(*cursor..).and_then(<[u8]>::split_first_chunk) else {
+        *broken = true;
+        return None;
+    };
+    // Null is -1.
+    let length = i32::from_be_bytes(*length);
+    let raw = rest.get(..length.max(0) as usize);
+    (*cursor, *broken) = (*cursor + 4 + length.max(0) as usize, *broken | raw.is_none());
+    raw.filter(|_| length >= 0)
 }
 
 fn after_header(message: &[u8]) -> Option<&[u8]> {

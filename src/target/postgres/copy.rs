@@ -5,7 +5,7 @@ use std::pin::pin;
 use bytes::Bytes;
 use futures::{SinkExt, TryStreamExt};
 use itertools::Itertools;
-use tokio::runtime::Handle;
+use tokio::sync::mpsc;
 use tokio::task::block_in_place;
 
 use super::Link;
@@ -15,8 +15,10 @@ use crate::postgres::{EPOCH_DAYS, EPOCH_MICROS, SIGNATURE, unbundle};
 use crate::schema::quote;
 use crate::spill::Spill;
 use crate::stop;
-use crate::transform::{Scalar, Sink, Stored, scaled};
+use crate::transform::{Scalar, Sink, Stored};
 
+const PIECE_BYTES: usize = 256 << 10;
+const QUEUED_PIECES: usize = 256;
 const TRAILER: &[u8] = &[0xff, 0xff];
 
 impl Layout<'_> {
@@ -30,18 +32,13 @@ impl Layout<'_> {
     ) -> Result<()> {
         let names = self.columns.iter().map(|native| quote(&native.column.name)).join(", ");
         let statement = format!("COPY {table} ({names}) FROM STDIN (FORMAT binary{options})");
-        let failure = |error| link.failure(error);
-        let mut stream = pin!(link.client.copy_in::<_, Bytes>(&statement).await.map_err(failure)?);
-        // No flags, and no extension.
-        stream.send([SIGNATURE, &[0; 8]].concat().into()).await.map_err(failure)?;
-        block_in_place(|| {
-            pour(&mut |stored| {
-                stop::check()?;
-                Handle::current().block_on(stream.send(self.encode(&stored)?.into())).map_err(failure)
-            })
-        })?;
-        stream.send(TRAILER.into()).await.map_err(failure)?;
-        stream.finish().await.map(drop).map_err(failure)
+        link.copy_in(&statement, |send| {
+            // No flags, and no extension.
+            send([SIGNATURE, &[0; 8]].concat().into())?;
+            pour(&mut |stored| stop::check().and_then(|()| send(self.encode(&stored)?.into())))?;
+            send(TRAILER.into())
+        })
+        .await
     }
 
     fn encode(&self, stored: &Stored) -> Result<Vec<u8>> {
@@ -75,16 +72,33 @@ impl Link {
         while let Some(message) = messages.try_next().await.map_err(failure)? {
             pieces.push(spill.write(&unbundle(&message).collect::<Vec<_>>().concat())?);
         }
-        let mut stream = pin!(
-            self.client
-                .copy_in::<_, Bytes>(&format!("COPY {table} FROM STDIN (FORMAT binary, FREEZE)"))
-                .await
-                .map_err(failure)?
-        );
-        for piece in pieces {
-            stream.feed(spill.read(piece)?).await.map_err(failure)?;
-        }
-        stream.finish().await.map(drop).map_err(failure)
+        let statement = format!("COPY {table} FROM STDIN (FORMAT binary, FREEZE)");
+        self.copy_in(&statement, |send| pieces.into_iter().try_for_each(|piece| send(spill.read(piece)?))).await
+    }
+
+    /// `write` may block. It works ahead of the server, which so has rows while the next file is fetched or decoded.
+    async fn copy_in(
+        &self,
+        statement: &str,
+        write: impl FnOnce(&dyn Fn(Bytes) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        let mut stream = Box::pin(self.client.copy_in(statement).await.map_err(|error| self.failure(error))?);
+        let (queue, mut queued) = mpsc::channel(QUEUED_PIECES);
+        let sender = tokio::spawn(async move {
+            while let Some(piece) = queued.recv().await {
+                stream.feed(piece).await?;
+            }
+            Ok(stream)
+        });
+        let send = move |bytes: Bytes| {
+            let mut pieces = bytes.chunks(PIECE_BYTES).map(|piece| bytes.slice_ref(piece));
+            pieces.try_for_each(|piece| queue.blocking_send(piece)).map_err(|_| Error::bug("the COPY stopped"))
+        };
+        let written = block_in_place(move || write(&send));
+        let mut stream = sender.await?.map_err(|error| self.failure(error))?;
+        // Dropping the stream abandons the COPY.
+        written?;
+        stream.as_mut().finish().await.map(drop).map_err(|error| self.failure(error))
     }
 }
 
@@ -110,9 +124,7 @@ fn write(value: &Scalar, encoding: Encoding, out: &mut Vec<u8>) -> Option<()> {
         (Encoding::Boolean, &Scalar::Bool(value)) => field(&[value.into()])?,
         (Encoding::Date, Scalar::Date(days)) => field(&(days - EPOCH_DAYS).to_be_bytes())?,
         (Encoding::Timestamp, Scalar::Instant(micros)) => field(&(micros - EPOCH_MICROS).to_be_bytes())?,
-        (Encoding::Numeric { scale }, value) => {
-            field(numeric(scaled(value, scale, false).ok()?, scale, &mut [[0; 2]; 16]))?
-        }
+        (Encoding::Numeric { scale }, value) => field(numeric(value.units(scale)?, scale, &mut [[0; 2]; 16]))?,
         _ => return None,
     }
     Some(())
