@@ -49,8 +49,7 @@ def latest_per_key(rows: int, repeats: int) -> None:
         latest = "QUALIFY row_number() OVER (PARTITION BY quote_id ORDER BY updated_at DESC) = 1"
         datasource = f"latest_{time.time_ns()}"
         job = KEYED + QUOTES.job(datasource).replace(TABLE, f'files = "{source}"')
-        deep = f'{{ url = "s3://deep/segments", endpoint = "{services.S3}" }}'
-        config = f'[store]\nurl = "{folder}/store"\n[druid]\nurl = "{services.DRUID}"\ndeep_storage = {deep}'
+        config = services.folder_config(f"{folder}/store")
         ingest(job, ["--interval", services.HOUR], [("loaded", rows // 2)], config)
         theirs, ours = [], []
         for _ in range(repeats + 1):
@@ -61,7 +60,7 @@ def latest_per_key(rows: int, repeats: int) -> None:
     best = min(ours, key=lambda run: run.staging)
     table = [
         ["DuckDB", f"{min(theirs):.1f} s", "", "", ""],
-        ["segmill", f"{best.staging:.1f} s", f"{min(theirs) / best.staging:.1f}×", *best.usage()],
+        ["segmill", f"{best.staging:.1f} s", f"{min(theirs) / best.staging:.2f}×", *best.usage()],
     ]
     print_table(["Latest per key", "Staged", "Against DuckDB", "Own CPU", "Peak memory"], table)
     services.drop(datasource)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import keys
 import mariadb
 import peer
+import scale
 import schedules
 import services
 import shapes
@@ -98,8 +99,11 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=WORKLOADS, default=["quotes"])
     parser.add_argument("--contenders", nargs="+", choices=PEERS + ENGINES, default=PEERS + ENGINES)
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--only", choices=FEATURES, help="run one feature's benchmarks, and no race")
+    parser.add_argument("--only", choices=[*FEATURES, "scale"], help="run one feature's benchmarks, and no race")
     arguments = parser.parse_args()
+    if arguments.only == "scale":
+        scale.run_all(arguments.rows)
+        return
     if arguments.only:
         services.psql(WORKLOADS["quotes"].script, arguments.rows)
         FEATURES[arguments.only](arguments.rows, arguments.repeats)

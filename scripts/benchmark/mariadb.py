@@ -37,9 +37,7 @@ def run_all(rows: int, repeats: int) -> None:
         client = ["mariadb", "--no-defaults", "--local-infile", "-h127.0.0.1", f"-P{PORT}", "-uroot", "shop"]
         subprocess.run([*client, "-e", TABLE.format(f"{folder}/rows")], check=True)
 
-        deep = f'{{ url = "s3://deep/segments", endpoint = "{services.S3}" }}'
-        config = f'[store]\nurl = "{folder}/store"\n[druid]\nurl = "{services.DRUID}"\ndeep_storage = {deep}\n'
-        config += f'[databases.shop]\nurl = "{URL}?ssl-mode=disabled"'
+        config = services.folder_config(f"{folder}/store", f"{URL}?ssl-mode=disabled")
         job, hour = quotes.job(datasource), ["--interval", services.HOUR]
         ingest(job, [*hour, "--engine", "direct"], [("loaded", rows)], config)
         ours = min(
@@ -56,7 +54,7 @@ def run_all(rows: int, repeats: int) -> None:
             del table
     lines = [
         ["ConnectorX, the better of one partition and two", f"{min(theirs):.1f} s", "", "", ""],
-        ["segmill", f"{ours.staging:.1f} s", f"{min(theirs) / ours.staging:.1f}×", *ours.usage()],
+        ["segmill", f"{ours.staging:.1f} s", f"{min(theirs) / ours.staging:.2f}×", *ours.usage()],
     ]
     print_table(["MariaDB to Parquet", "Time", "Against ConnectorX", "Own CPU", "Peak memory"], lines)
     services.drop(datasource)

@@ -26,6 +26,13 @@ url = "{POSTGRES}"
 """
 
 
+def folder_config(store: str, database: str = POSTGRES) -> str:
+    """Connections that stage in a folder."""
+    deep = f'{{ url = "s3://deep/segments", endpoint = "{S3}" }}'
+    druid = f'[druid]\nurl = "{DRUID}"\ndeep_storage = {deep}'
+    return f'[store]\nurl = "{store}"\n{druid}\n[databases.shop]\nurl = "{database}"'
+
+
 def psql(script: str, rows: int) -> None:
     command = ["psql", "-qX", "-v", "ON_ERROR_STOP=1", "-v", f"rows={rows}", POSTGRES]
     subprocess.run(command, input=f"SET client_min_messages = warning;\n{script}", text=True, check=True)
@@ -58,8 +65,8 @@ def segment_bytes(datasource: str) -> int:
     return sum(segment["size"] for segment in segments)
 
 
-def drop(datasource: str) -> None:
+def drop(datasource: str, interval: str = HOUR) -> None:
     """Frees the disk and the Historical for the next contender."""
-    post(f"indexer/v1/datasources/{datasource}/markUnused", {"interval": HOUR})
-    post("indexer/v1/task", {"type": "kill", "dataSource": datasource, "interval": HOUR})
+    post(f"indexer/v1/datasources/{datasource}/markUnused", {"interval": interval})
+    post("indexer/v1/task", {"type": "kill", "dataSource": datasource, "interval": interval})
     time.sleep(3)

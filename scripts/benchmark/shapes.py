@@ -30,14 +30,18 @@ def best_stage(job: str, flags: list[str], repeats: int) -> Run:
     return min((ingest(job, flags, None) for _ in range(repeats + 1)), key=lambda run: run.staging)
 
 
+def group_job(datasource: str, by: list[str]) -> str:
+    pinned = WORKLOADS["quotes"].columns
+    columns = "".join(f'{column} = "{pinned[column]}"\n' for column in ["quoted_at", *by, "list_price", "quantity"])
+    metrics = "".join(f'{metric} = "{sql}"\n' for metric, sql in METRICS.items())
+    head = f'datasource = "{datasource}"\ntime = "quoted_at"\n[source]\ndatabase = "shop"\ntable = "quotes"\n'
+    return f"{head}[columns]\n{columns}[group]\nby = {by}\n[group.metrics]\n{metrics}"
+
+
 def groups(repeats: int) -> None:
     table = []
     for name, by in GROUPINGS.items():
-        pinned = WORKLOADS["quotes"].columns
-        columns = "".join(f'{column} = "{pinned[column]}"\n' for column in ["quoted_at", *by, "list_price", "quantity"])
-        metrics = "".join(f'{metric} = "{sql}"\n' for metric, sql in METRICS.items())
-        head = 'datasource = "groups"\ntime = "quoted_at"\n[source]\ndatabase = "shop"\ntable = "quotes"\n'
-        datasource, job = fresh(f"{head}[columns]\n{columns}[group]\nby = {by}\n[group.metrics]\n{metrics}", "groups")
+        datasource, job = fresh(group_job("groups", by), "groups")
         ours = best_stage(job, HOUR, repeats)
         start, end = services.HOUR.split("/")
         query = f"""
@@ -46,7 +50,7 @@ def groups(repeats: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             theirs = [duckdb_seconds(f"COPY ({query}) TO '{folder}/groups.parquet'") for _ in range(repeats + 1)]
         ratio = min(theirs) / ours.staging
-        table.append([name, f"{min(theirs):.1f} s", f"{ours.staging:.1f} s", f"{ratio:.1f}×", *ours.usage()])
+        table.append([name, f"{min(theirs):.2f} s", f"{ours.staging:.2f} s", f"{ratio:.2f}×", *ours.usage()])
         services.drop(datasource)
     print_table(["Grouping", "DuckDB", "segmill", "Against DuckDB", "Own CPU", "Peak memory"], table)
 

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
-use bytes::Bytes;
 use reqwest::header::{ACCEPT, LOCATION};
 use reqwest::{Client, Response, StatusCode};
 use secrecy::ExposeSecret;
@@ -34,7 +33,7 @@ pub(super) enum Service {
 pub(super) struct Reply {
     pub status: StatusCode,
     url: Url,
-    body: Bytes,
+    body: Vec<u8>,
 }
 
 impl Druid {
@@ -119,7 +118,7 @@ fn lost(url: &Url, error: reqwest::Error) -> Error {
 impl Reply {
     async fn read(response: Response) -> Result<Self> {
         let (status, url) = (response.status(), response.url().clone());
-        Ok(Self { status, body: response.bytes().await.map_err(|error| lost(&url, error))?, url })
+        Ok(Self { status, body: web::body(response).await.map_err(|error| lost(&url, error))??, url })
     }
 
     pub fn json<T: DeserializeOwned>(self) -> Result<T> {

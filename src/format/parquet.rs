@@ -11,7 +11,8 @@ use polars_arrow::datatypes::{ArrowDataType, ArrowSchema, Field as ArrowField};
 use polars_buffer::Buffer;
 use polars_core::error::{PolarsError, PolarsResult};
 use polars_parquet::read::{
-    BasicDecompressor, ColumnChunkMetadata, PageReader, ParquetError, column_iter_to_arrays, read_metadata,
+    BasicDecompressor, ColumnChunkMetadata, Filter, PageReader, ParquetError, RowGroupMetadata, column_iter_to_arrays,
+    read_metadata,
 };
 use polars_parquet::write::{
     CompressionOptions, Compressor, DynIter, DynStreamingIterator, Encoding, FallibleStreamingIterator, FileWriter,
@@ -27,6 +28,7 @@ use crate::transform::{Pinner, Stored, StoredColumn};
 /// Druid holds a whole row group in memory.
 const MAX_GROUP_ROWS: usize = 1 << 20;
 const MAX_GROUP_BYTES: usize = 128 << 20;
+const MAX_DECODED_BYTES: usize = 48 << 20;
 
 pub fn write(part: &Part, rows: Range<usize>, out: impl Write) -> Result<()> {
     let options = WriteOptions {
@@ -94,13 +96,18 @@ fn encode(values: Values) -> PolarsResult<(Box<dyn Array>, Encoding)> {
 pub fn read(bytes: Bytes, fields: &[Field], sink: Sink) -> Result<()> {
     let metadata = read_metadata(&mut Cursor::new(&bytes))?;
     let bytes = Buffer::from(Vec::from(bytes));
-    for group in &metadata.row_groups {
+    for (group, rows) in metadata.row_groups.iter().flat_map(|group| slices(group).map(move |rows| (group, rows))) {
         let column = |field: &Field| {
             let array = match group.columns_under_root_iter(&field.name).and_then(|mut columns| columns.next()) {
-                None => new_null_array(arrow_field(field).dtype, group.num_rows()),
+                None => new_null_array(arrow_field(field).dtype, rows.len()),
                 Some(column) => {
                     let range = column.byte_range();
-                    decode(column, bytes.clone().sliced(range.start as usize..range.end as usize), arrow_field(field))?
+                    decode(
+                        column,
+                        bytes.clone().sliced(range.start as usize..range.end as usize),
+                        arrow_field(field),
+                        rows.clone(),
+                    )?
                 }
             };
             let array = array.as_any();
@@ -110,15 +117,32 @@ pub fn read(bytes: Bytes, fields: &[Field], sink: Sink) -> Result<()> {
                 .ok_or_else(|| Error::bug(format!("the staged column `{}` has an unknown type", field.name)))
         };
         let stored = Stored { columns: fields.iter().map(column).collect::<Result<_>>()? };
-        even_ranges(0..stored.rows(), Pinner::FRAME_ROWS).try_for_each(|rows| sink(stored.slice(rows)))?;
+        even_ranges(0..stored.rows(), frame_rows(stored.rows(), stored.bytes()))
+            .try_for_each(|rows| sink(stored.slice(rows)))?;
     }
     Ok(())
 }
 
-/// One column of one row group, from just its bytes.
-pub fn decode(column: &ColumnChunkMetadata, bytes: Buffer<u8>, field: ArrowField) -> PolarsResult<Box<dyn Array>> {
+/// The rows of a group, in pieces that are small enough to decode at once.
+pub fn slices(group: &RowGroupMetadata) -> impl Iterator<Item = Range<usize>> + use<> {
+    let row_bytes = 16 * group.n_columns() + group.total_byte_size() / group.num_rows().max(1);
+    even_ranges(0..group.num_rows(), (MAX_DECODED_BYTES / row_bytes.max(1)).max(1))
+}
+
+/// How many of these rows make a frame.
+pub fn frame_rows(rows: usize, bytes: usize) -> usize {
+    (rows.saturating_mul(Pinner::FRAME_BYTES) / bytes.max(1)).clamp(1, Pinner::FRAME_ROWS)
+}
+
+/// Some rows of one column of one row group, from just its bytes.
+pub fn decode(
+    column: &ColumnChunkMetadata,
+    bytes: Buffer<u8>,
+    field: ArrowField,
+    rows: Range<usize>,
+) -> PolarsResult<Box<dyn Array>> {
     let pages = BasicDecompressor::new(PageReader::new(Cursor::new(bytes), column, Vec::new(), usize::MAX), Vec::new());
     let types = vec![&column.descriptor().descriptor.primitive_type];
-    let (arrays, _) = column_iter_to_arrays(vec![pages], types, field, None)?;
+    let (arrays, _) = column_iter_to_arrays(vec![pages], types, field, Some(Filter::Range(rows)))?;
     concatenate(&arrays.iter().map(|array| &**array).collect::<Vec<_>>())
 }

@@ -73,7 +73,7 @@ pub fn check_names(schema: &Schema) -> Result<(), (usize, String)> {
         check_name(name).or_else(refuse)?;
         let field = column.field().name;
         if let Some(owner) = owners.insert(field.clone(), name) {
-            return refuse(&format!("it and `{owner}` would both be `{field}` in Druid: rename one in a query"));
+            return refuse(&format!("it and `{owner}` would both be stored as `{field}`: rename one in a query"));
         }
     }
     Ok(())
@@ -118,12 +118,10 @@ fn check_time(column: &Column) -> Result<(), &'static str> {
 /// A segment lists its columns with no escaping, beside two files of its own.
 fn check_name(name: &str) -> Result<(), &'static str> {
     if name.starts_with("__") || ["index.drd", "metadata.drd"].contains(&name) {
-        return Err("Druid reserves this name, and all that start with `__`: rename it in a query");
+        return Err("this name is reserved, as are all that start with `__`: rename it in a query");
     }
     if name.is_empty() || name.trim() != name || name.contains(|c: char| c == ',' || c.is_control()) {
-        return Err(
-            "Druid cannot store a name that is empty, or has a comma, a line break or outer spaces: rename it in a query",
-        );
+        return Err("a name cannot be empty, or have a comma, a line break or outer spaces: rename it in a query");
     }
     Ok(())
 }

@@ -61,12 +61,21 @@ impl TomlFile {
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
+    const MOST_BYTES: u64 = 4 << 20;
+    let read =
+        std::fs::File::open(path).and_then(|file| std::io::read_to_string(std::io::Read::take(file, MOST_BYTES + 1)));
+    let text = read.map_err(|error| match error.kind() {
         std::io::ErrorKind::InvalidData => {
             Error::usage(format!("{} is not UTF-8 text: save it as UTF-8", path.display()))
         }
         _ => Error::usage(format!("cannot read {}: {error}", path.display())),
     })?;
+    if text.len() as u64 > MOST_BYTES {
+        return Err(Error::usage(format!(
+            "{} is over 4 MiB, and so is no job, query or configuration",
+            path.display()
+        )));
+    }
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 

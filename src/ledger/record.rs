@@ -62,6 +62,8 @@ pub enum Entry {
     },
     /// The chunk's plan is not to be finished.
     Abandoned(Interval),
+    /// The task with this id certainly changed nothing, and never will.
+    Void(String),
     /// The chunk has another loader's rows again, and is held.
     Returned(Interval),
     /// The chunk's versions that were superseded before this time are no longer kept.

@@ -173,6 +173,9 @@ impl State {
                     self.chunks.remove(chunk);
                 }
             }
+            Entry::Void(task) => {
+                self.chunks.values_mut().for_each(|chunk| chunk.open_tasks.retain(|open| open != task))
+            }
             Entry::Returned(chunk) => {
                 self.chunk(*chunk).supersede(None, at);
                 self.chunk(*chunk).settle(at, true);

@@ -73,6 +73,11 @@ pub async fn resolve_table(client: &Client, name: &str) -> Result<String> {
     })
 }
 
+/// An expression that names a table alike through every URL that leads to it.
+pub fn identity(oid: &str) -> String {
+    format!("concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()), current_database(), {oid})")
+}
+
 /// A string as a literal, whatever `standard_conforming_strings` says.
 pub fn text(value: &str) -> String {
     format!("E'{}'", value.replace('\\', "\\\\").replace('\'', "''"))

@@ -6,7 +6,7 @@ use tokio::task::block_in_place;
 
 use super::{Options, Run};
 use crate::error::{Error, Result};
-use crate::job::{Engine, Job};
+use crate::job::{Database, Engine, Job};
 use crate::source::{self, Scope};
 use crate::store::PIECE_BYTES;
 use crate::superset::Superset;
@@ -32,7 +32,9 @@ pub async fn check(job: &Job, options: Options) -> Result<Vec<Check>> {
     checks.push(Check { name: "schema", outcome: run.check_schema().await });
     checks.push(match &run.target {
         Target::Druid(_) => Check { name: "druid", outcome: run.check_druid().await },
-        Target::Table(table) => Check { name: "target", outcome: table.rehearse().await },
+        Target::Table(table) => {
+            Check { name: "target", outcome: run.refuse_own_source().await.and(table.rehearse().await) }
+        }
     });
     if job.engine == Engine::Direct {
         let direct = async { Run::new(job, &[], options, &|_| {}).await?.target.check(&[]).await };
@@ -62,6 +64,17 @@ fn check_types(job: &Job) -> Result<String> {
 }
 
 impl Run<'_> {
+    pub(super) async fn refuse_own_source(&self) -> Result<()> {
+        let Target::Table(table) = &self.target else { return Ok(()) };
+        let mut read = Vec::new();
+        for sql in self.job.sources.iter().filter_map(|source| source.sql()) {
+            if let Database::Postgres(server) = &sql.database {
+                read.extend(block_in_place(|| source::tables_read(server, &sql.relation))?);
+            }
+        }
+        if read.is_empty() { Ok(()) } else { table.refuse_among(&read).await }
+    }
+
     async fn check_store(&self) -> Result<String> {
         let key = |name: &str| format!("{}/data/check/{}/{name}", self.job.home(), self.id);
         let tried = async {

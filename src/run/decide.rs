@@ -64,6 +64,14 @@ impl Run<'_> {
         let chunks: Vec<Interval> = staged.iter().map(|staged| staged.chunk).collect();
         let (mut decisions, mut current) = Decisions::begin(self, ledger, &chunks).await?;
 
+        let has_loaded = || ledger.chunks().any(|(_, chunk)| chunk.current.is_some_and(|current| current.rows > 0));
+        if decisions.before.is_missing && self.job.mode == Mode::Upsert && self.named.is_empty() && has_loaded() {
+            return Err(Error::data(
+                "the table that earlier runs loaded is gone, and changes alone would not bring it back",
+            )
+            .note("Check the target's URL. To build the table again, run `ingest --interval` over all its time."));
+        }
+
         // After a task that nobody verified, equal figures do not show which version Druid serves.
         let alike = staged.iter().filter(|staged| !self.options.force && ledger.is_settled(staged.chunk));
         let alike =
@@ -84,6 +92,12 @@ impl Run<'_> {
                 None if version.staged.rows() == 0 && !decisions.before.has_rows(chunk) => Ending::Empty,
                 current => {
                     self.guard(ledger, &version.staged, current.as_ref(), &decisions.before)?;
+                    if self.erases_for_good(ledger, &decisions.before, chunk, current.as_ref()) {
+                        self.warn(&format!(
+                            "{} has rows that segmill did not load, and no rollback brings them back",
+                            chunk.brief()
+                        ));
+                    }
                     decisions.put(ledger, version, current);
                     continue;
                 }
@@ -91,6 +105,20 @@ impl Run<'_> {
             decisions.done.push(Done { chunk, ending });
         }
         Ok(decisions)
+    }
+
+    /// Druid keeps another loader's segments when they are replaced. A table keeps nothing.
+    pub(super) fn erases_for_good(
+        &self,
+        ledger: &Ledger,
+        before: &Survey,
+        chunk: Interval,
+        current: Option<&Version>,
+    ) -> bool {
+        self.job.table().is_some()
+            && before.has_rows(chunk)
+            && ledger.is_settled(chunk)
+            && current.is_none_or(|current| before.is_overwritten(current))
     }
 
     /// A chunk that was rolled back or deleted is loaded only by name.
@@ -128,9 +156,9 @@ impl Run<'_> {
         }
         if ledger.is_settled(chunk) && current.is_some_and(|current| before.is_overwritten(current)) {
             return Err(Error::data(format!(
-                "something else has loaded rows into {chunk}, which this upsert would erase"
+                "something else has loaded or changed rows of {chunk}, which this upsert would undo"
             ))
-            .note(format!("To give them up, run `ingest --interval {chunk}` first.")));
+            .note(format!("To undo that, run `ingest --interval {chunk}` first.")));
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use super::decide::Decisions;
 use super::report::Report;
 use super::session::Session;
 use super::{Options, Run};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::job::{Job, Mode};
 use crate::ledger::{Chunk, Entry, Ledger, Terms};
@@ -54,6 +54,13 @@ pub async fn delete(
         // An upsert's files are applied once, so nothing would refill the chunk, and a hold would lose new changes.
         let is_held = job.mode != Mode::Upsert || job.sources.iter().all(|source| source.sql().is_some());
         for &chunk in named {
+            if !kills && run.erases_for_good(ledger, &decisions.before, chunk, current.get(&chunk)) {
+                return Err(Error::data(format!(
+                    "{} has rows that segmill did not load, so no rollback would bring them back",
+                    chunk.brief()
+                ))
+                .note("Run `adopt` or `ingest --interval` first, or pass --kill."));
+            }
             let version =
                 Version { is_held, ..Version::new(ledger.next_number(chunk), Cause::Delete, stage::empty(job, chunk)) };
             match current.remove(&chunk) {

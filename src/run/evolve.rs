@@ -64,6 +64,7 @@ impl Run<'_> {
         let column = |(position, column): (usize, &Column)| OutlinedColumn {
             name: column.name.clone(),
             pinned: match column.pinned {
+                Type::Decimal { scale, .. } if job.table().is_some() => format!("decimal of scale {scale}"),
                 Type::Decimal { scale, form, .. } => format!("decimal of scale {scale} as {form:?}").to_lowercase(),
                 other => other.to_string(),
             },

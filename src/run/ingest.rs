@@ -37,6 +37,7 @@ impl Run<'_> {
             together.push(Entry::Paused(false));
         }
 
+        self.refuse_own_source().await?;
         let outline = self.guard_schema(&session.ledger).await?;
 
         self.step("staging");
@@ -93,8 +94,7 @@ impl Run<'_> {
                 ..Run::new(&job, &[], Options { force: false, ..self.options }, &|_| {}).await?
             };
             let terms = Terms { is_brief: true, ..Terms::default() };
-            let report =
-                run.exclusively(&[Interval::ETERNITY], terms, async |run, session| Box::pin(run.load(session)).await);
+            let report = run.exclusively(&[Interval::ETERNITY], terms, async |run, session| run.load(session).await);
             report.await?.error().map_or(Ok(Some(summary)), Err)
         };
         extend.await.map_err(|error| error.context(&job.datasource))

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use super::Run;
 use super::decide::Change;
+use super::record::UNTOUCHED;
 use super::report::{Done, Ending};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
@@ -33,8 +34,8 @@ impl Run<'_> {
             }
             match &self.target {
                 _ if changes.is_empty() => Ok(Vec::new()),
-                Target::Druid(druid) => self.overshadow(druid, ledger, before, changes, are_one).await,
-                Target::Table(table) => self.transact(table, ledger, changes).await,
+                Target::Druid(druid) => Box::pin(self.overshadow(druid, ledger, before, changes, are_one)).await,
+                Target::Table(table) => Box::pin(self.transact(table, ledger, changes)).await,
             }
         };
         let failed = |error: Error| chunks.iter().map(|&chunk| Done::failed(chunk, error.clone())).collect();
@@ -50,7 +51,20 @@ impl Run<'_> {
                 .iter()
                 .try_for_each(|file| stage::read(&self.uploads, staged, file, self.job.schema.fields(), sink))
         };
-        let mut marks = table.publish(&versions, &read, async |chunks| self.announce(ledger, chunks).await).await?;
+        let mut task = None;
+        let journal = async |chunks| Ok(task.insert(self.announce(ledger, chunks).await?).clone());
+        let mut marks = match table.publish(&versions, &read, journal).await {
+            Ok(marks) => marks,
+            Err(error) if table.may_have_committed() => {
+                return Err(error.note("Whether it was committed is not known. The next run finishes it."));
+            }
+            // The user is told that nothing changed, so no later run may finish it.
+            Err(error) => {
+                let abandoned = versions.iter().map(|staged| Entry::Abandoned(staged.chunk));
+                self.commit(ledger, task.map(Entry::Void).into_iter().chain(abandoned).collect()).await?;
+                return Err(error.note(UNTOUCHED));
+            }
+        };
         let done = |Change { version, .. }| {
             let chunk = version.chunk();
             Done { chunk, ending: Ending::Published(Version { mark: marks.remove(&chunk), ..version }) }

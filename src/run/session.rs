@@ -46,10 +46,11 @@ impl Run<'_> {
         let mut session = Session { ledger, rules, held: lease.chunks.clone(), finished_rollback: Report::default() };
 
         let outcome = stop::unless_stopped(async {
-            self.clear_the_way().await?;
-            self.recover(&mut session).await?;
-            let mut report = work(&mut self, &mut session).await?;
-            self.do_duties(&mut session.ledger, &mut report).await;
+            // Unboxed, these futures are copied through so many frames that a thread's stack can overflow.
+            Box::pin(self.clear_the_way()).await?;
+            Box::pin(self.recover(&mut session)).await?;
+            let mut report = Box::pin(work(&mut self, &mut session)).await?;
+            Box::pin(self.do_duties(&mut session.ledger, &mut report)).await;
             Ok(report)
         })
         .await;

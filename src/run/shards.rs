@@ -61,6 +61,7 @@ pub async fn publish_shards(
     progress: Progress<'_>,
 ) -> Result<Report> {
     let publish = async |run: &mut Run, session: &mut Session| {
+        run.refuse_own_source().await?;
         let outline = run.guard_schema(&session.ledger).await?;
         let shards = run.complete_set(&session.ledger, name).await?;
         let staged = run.join(&session.ledger, &shards).await?;

@@ -110,7 +110,7 @@ impl<'a> Grouping<'a> {
             totals.add(&keys, &arguments, first)?;
             first += keys.rows();
         }
-        if totals.memory() > self.room {
+        if totals.is_full(self.room) {
             self.spill(std::mem::replace(&mut *totals, self.new_totals()).finish())?;
         }
         Ok(())

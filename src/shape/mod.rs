@@ -10,6 +10,7 @@ mod interner;
 mod keys;
 mod members;
 mod partition;
+mod slots;
 mod totals;
 
 pub use aside::SetAside;

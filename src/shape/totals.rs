@@ -4,12 +4,12 @@ use std::hash::{BuildHasher, Hasher};
 use std::hint::{black_box, select_unpredictable};
 use std::ops::Range;
 
-use foldhash::fast::RandomState;
-use hashbrown::HashTable;
+use foldhash::quality::RandomState;
 use polars_arrow::array::{Array, PrimitiveArray, Utf8ViewArray, View};
 
 use super::aggregate::{Aggregate, Values, combine};
 use super::interner::Interner;
+use super::slots::Slots;
 use crate::error::Result;
 use crate::job::{Function, Metric};
 use crate::schema::{Kind, Type};
@@ -19,6 +19,7 @@ use crate::transform::{Dictionary, Stored, StoredColumn, Strings};
 const NULL: [i64; 2] = [-1, 0];
 const LONG_STRING: i64 = -2;
 const WORDS_PER_LINE: usize = 8;
+const FETCHED_ROWS: usize = 32;
 /// So many stay in the processor's cache.
 const CACHED_WORDS: usize = 64 << 10;
 
@@ -48,7 +49,7 @@ pub struct Totals<'a> {
     blank: Vec<i64>,
     /// For each metric, up to the last group that has any.
     nulls: Vec<Vec<u64>>,
-    numbers: HashTable<u32>,
+    slots: Slots,
     hasher: RandomState,
     /// For each field of the key, though only long strings use theirs.
     dictionaries: Vec<Dictionary>,
@@ -94,7 +95,7 @@ impl<'a> Totals<'a> {
             row_words,
             apart_per_group,
             words: Vec::with_capacity(room.min(1 << 30) / 8),
-            numbers: HashTable::new(),
+            slots: Slots::with_capacity(0),
             hasher: RandomState::default(),
             dictionaries: kinds.iter().map(|_| Dictionary::default()).collect(),
             kinds,
@@ -104,9 +105,17 @@ impl<'a> Totals<'a> {
         }
     }
 
-    pub fn memory(&self) -> usize {
+    fn count(&self) -> usize {
+        self.words.len() / self.row_words
+    }
+
+    pub fn is_full(&self, room: usize) -> bool {
+        self.memory() > room || self.count() > Slots::LIMIT / 2
+    }
+
+    fn memory(&self) -> usize {
         let strings: usize = self.dictionaries.iter().map(|own| 56 * own.entries() + own.heap_bytes()).sum();
-        let fixed = size_of_val(&self.words[..]) + size_of_val(&self.apart[..]) + self.numbers.allocation_size();
+        let fixed = size_of_val(&self.words[..]) + size_of_val(&self.apart[..]) + self.slots.bytes();
         fixed
             + strings
             + self.nulls.iter().map(|nulls| size_of_val(&nulls[..])).sum::<usize>()
@@ -164,44 +173,44 @@ impl<'a> Totals<'a> {
 
     /// Each row's group, which is added if it is new.
     fn find(&mut self, keys: &Stored) -> Vec<usize> {
-        let (keys, Self { words, blank, numbers, hasher, key_words, row_words, .. }) = (self.encode(keys), &mut *self);
+        let (keys, count) = (self.encode(keys), self.count());
+        let Self { words, blank, slots, hasher, .. } = self;
+        let (key_words, row_words) = (self.key_words, self.row_words);
         let hash = |key: &[i64]| {
             let mut hash = hasher.build_hasher();
-            key.iter().for_each(|&word| hash.write_i64(word));
+            key[..key_words].iter().for_each(|&word| hash.write_i64(word));
             hash.finish()
         };
-        let hashes: Vec<u64> = keys.chunks_exact(*key_words).map(hash).collect();
-        let key_of = |group: u32| group as usize * *row_words..group as usize * *row_words + *key_words;
-        if numbers.capacity() < numbers.len() + hashes.len() {
-            // Growing by itself, the table would visit the groups in no order.
-            *numbers = HashTable::with_capacity(3 * numbers.len() + hashes.len());
-            for (row, group) in words.chunks_exact(*row_words).zip(0..) {
-                numbers.insert_unique(hash(&row[..*key_words]), group, |_| unreachable!("it has room"));
+        let hashes: Vec<u64> = keys.chunks_exact(key_words).map(hash).collect();
+        if slots.capacity() < count + hashes.len() {
+            *slots = Slots::with_capacity(2 * count + 4 * hashes.len());
+            for (group, hash) in words.chunks_exact(row_words).map(hash).enumerate() {
+                slots.put(slots.find(hash, |_| false).unwrap_err(), hash, group);
             }
         }
         if words.len() > CACHED_WORDS {
-            // Nothing in these passes waits for the row before, so the processor has many cache misses under way at once.
-            let likely: Vec<usize> = hashes
-                .iter()
-                .map(|&hash| numbers.iter_hash(hash).next().map_or(0, |&group| key_of(group).start))
-                .collect();
-            for offset in (0..*row_words).step_by(WORDS_PER_LINE).chain([*row_words - 1]) {
-                black_box(likely.iter().fold(0, |all, start| all ^ words[start + offset]));
+            // No fetch waits for the one before, so the processor has many cache misses under way at once.
+            slots.fetch(&hashes);
+            let likely: Vec<usize> =
+                hashes.iter().map(|&hash| slots.find(hash, |_| true).unwrap_or_default() * row_words).collect();
+            for rows in likely.chunks(FETCHED_ROWS) {
+                for offset in (0..row_words).step_by(WORDS_PER_LINE).chain([row_words - 1]) {
+                    black_box(rows.iter().fold(0, |all, start| all ^ words[start + offset]));
+                }
             }
         }
         let find = |(key, hash): (&[i64], u64)| {
-            if let Some(&group) = numbers.find(hash, |&group| words[key_of(group)].iter().zip(key).all(|(a, b)| a == b))
-            {
-                return group as usize;
-            }
-            let group = numbers.len();
-            words.extend_from_slice(key);
-            words.extend_from_slice(blank);
-            numbers.insert_unique(hash, group as u32, |_| unreachable!("it has room"));
-            group
+            let is_same =
+                |group: usize| words[group * row_words..].iter().zip(key).fold(0, |bits, (a, b)| bits | a ^ b) == 0;
+            slots.find(hash, is_same).unwrap_or_else(|place| {
+                let group = words.len() / row_words;
+                words.extend(key.iter().chain(&*blank));
+                slots.put(place, hash, group);
+                group
+            })
         };
-        let groups = keys.chunks_exact(*key_words).zip(hashes).map(find).collect();
-        self.apart.resize(self.numbers.len() * self.apart_per_group, Aggregate::default());
+        let groups = keys.chunks_exact(key_words).zip(hashes).map(find).collect();
+        self.apart.resize(self.count() * self.apart_per_group, Aggregate::default());
         groups
     }
 
@@ -245,7 +254,7 @@ impl<'a> Totals<'a> {
     }
 
     pub fn finish(mut self) -> Finished<'a> {
-        self.numbers = HashTable::new();
+        self.slots = Slots::with_capacity(0);
         let dictionaries = std::mem::take(&mut self.dictionaries).into_iter().map(Dictionary::finish).collect();
         Finished { totals: self, dictionaries }
     }
@@ -253,7 +262,7 @@ impl<'a> Totals<'a> {
 
 impl Finished<'_> {
     pub fn count(&self) -> usize {
-        self.totals.words.len() / self.totals.row_words
+        self.totals.count()
     }
 
     /// Some groups' keys, in the form that they were added in.

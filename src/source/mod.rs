@@ -18,6 +18,7 @@ pub use describe::{Described, describe, sample};
 pub use files::{SourceFile, list_files};
 pub use hooks::run_hook;
 use input::{Connection, Opened, Request, Statement};
+pub use postgres::tables_read;
 
 use crate::error::Result;
 use crate::interval::Interval;

@@ -82,7 +82,7 @@ impl Superset {
         };
         let response = request.send().await.map_err(lost)?;
         let (status, reply) =
-            (response.status(), serde_json::from_slice::<Value>(&response.bytes().await.map_err(lost)?));
+            (response.status(), serde_json::from_slice::<Value>(&web::body(response).await.map_err(lost)??));
         // A refused login may be sent back whole.
         let reason = reply
             .as_ref()

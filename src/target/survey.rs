@@ -10,8 +10,10 @@ use crate::version::{SegmentName, Version};
 pub struct Survey {
     /// A chunk that is left out has no rows.
     pub(super) chunks: HashMap<Interval, Found>,
-    /// Whether a greater mark is a later one. If not, any other mark than a version's own came after it.
-    pub(super) marks_ascend: bool,
+    /// In Druid a greater mark is a later one, and rules drop rows. In a table, any difference is someone's change.
+    pub(super) is_druid: bool,
+    /// Whether there is no such table.
+    pub is_missing: bool,
     /// Empty, unless the target is Druid.
     pub(super) timeline: Timeline,
 }
@@ -42,9 +44,12 @@ impl Survey {
         self.rows(version.chunk()) == Some(version.staged.rows()) && self.other_marks(version).next().is_none()
     }
 
-    /// Whether something else has loaded rows into the chunk since this version.
+    /// Whether something else has written to the chunk since this version.
     pub fn is_overwritten(&self, version: &Version) -> bool {
-        self.other_marks(version).any(|mark| !self.marks_ascend || Some(mark) > version.mark.as_ref())
+        if !self.is_druid {
+            return !self.descends_from(version);
+        }
+        self.other_marks(version).any(|mark| Some(mark) > version.mark.as_ref())
             || self.rows(version.chunk()) > Some(version.staged.rows())
     }
 

@@ -53,7 +53,7 @@ impl<'a> PartBuilder<'a> {
     pub fn bytes(&self) -> usize {
         // A bitmap index spends up to 10 bytes on each row once values are too many to share its containers.
         const FEW_ENTRIES: usize = 4096;
-        const BYTES_PER_ENTRY: usize = 56;
+        const BYTES_PER_ENTRY: usize = 64;
         const SORTING_BYTES_PER_ROW: usize = 12;
         let strings = |dictionary: &Dictionary| {
             let index = self.rows() * if dictionary.entries() <= FEW_ENTRIES { 2 } else { 10 };

@@ -73,6 +73,7 @@ impl<'a> Pinner<'a> {
     /// Frames of this many rows stay in the processor's cache.
     pub const FRAME_ROWS: usize = 2048;
     pub const FRAME_BYTES: usize = 4 << 20;
+    const VALUE_BYTES: usize = 64 << 20;
 
     pub fn new(schema: &'a Schema, window: Window) -> Self {
         let builders = schema.columns.iter().map(|column| Builder::new(column.pinned, 0)).collect();
@@ -212,7 +213,9 @@ impl<'a> Pinner<'a> {
         let mut judge = Judge { column, row: builder.rows(), fault: &mut self.fault, tally: &mut self.tally };
         match (builder, column.pinned) {
             (Builder::String(out), _) => values.for_each(|value| match value {
-                Scalar::Text(text) => out.push(judge.pin(&value, |_| Ok(text))),
+                Scalar::Text(text) => out.push(judge.pin(&value, |_| {
+                    Some(text).filter(|text| text.len() <= Self::VALUE_BYTES).ok_or("it is over 64 MiB")
+                })),
                 _ => out.push(judge.pin(&value, |value| Ok(value.to_string())).as_deref()),
             }),
             (Builder::Long(out), Type::Timestamp) => {
@@ -252,7 +255,9 @@ impl<'a> Pinner<'a> {
     pub fn extend_strings(&mut self, column: usize, strings: &Utf8ViewArray, rows: &[usize]) {
         match (&mut self.builders[column], rows) {
             (builder @ Builder::String(_), &[first, .., last])
-                if last - first + 1 == rows.len() && builder.rows() == 0 =>
+                if last - first + 1 == rows.len()
+                    && builder.rows() == 0
+                    && strings.total_buffer_len() <= Self::VALUE_BYTES =>
             {
                 *builder = Builder::Borrowed(strings.clone().sliced(first, rows.len()));
             }

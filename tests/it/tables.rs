@@ -152,6 +152,46 @@ fn a_table_that_does_not_fit_or_a_row_that_it_refuses_changes_nothing() {
 
     let own = Scene { job: scene.job.replace("\"lite\"", "'pg'").replace("\"prices\"", "'{name}'"), ..scene };
     own.ingest(HOUR, &[]).fails(2, &["the job's own source"]);
+    own.pg("CREATE VIEW cheap AS SELECT at, sku, price FROM {name} WHERE price < 3");
+    let own = Scene { job: own.job.replace("table = '{name}'", "query = 'TABLE cheap'"), ..own };
+    own.ingest(HOUR, &[]).fails(2, &["the job's own source"]);
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn what_a_load_would_destroy_beside_its_own_rows_is_refused() {
+    let scene = Scene::prices(TABLE);
+    scene.pg("CREATE VIEW {name} AS SELECT 1");
+    scene.ingest(HOUR, &[]).fails(2, &["is a view"]);
+    scene.pg("DROP VIEW {name}; CREATE TABLE {name} (at timestamptz, sku text, price numeric) PARTITION BY RANGE (at);
+              CREATE TABLE rest PARTITION OF {name} (UNIQUE (sku)) DEFAULT; CREATE TABLE kit (sku text REFERENCES rest (sku) ON DELETE CASCADE);
+              INSERT INTO {name} VALUES ('2026-03-01 08:00', 'old', 1), ('infinity', 'never', 1)");
+    scene.ingest(HOUR, &[]).fails(2, &["`kit`"]);
+    scene.pg("DROP TABLE kit");
+    scene.run("delete", &["--interval", "2026-03-01T08"]).fails(3, &["no rollback", "--kill"]);
+
+    let scene = Scene { job: format!("mode = 'snapshot'\n{}", scene.job), ..scene };
+    assert!(scene.run("ingest", &["--allow-shrink"]).ends(&["cleared", "loaded"]).stderr.contains("no rollback"));
+    assert_eq!(scene.pg_lines("SELECT sku FROM {name}"), ["milk", "never", "null", "rice", "tea"]);
+
+    let clustered = Scene::sample("price_list").with_postgres().into_table();
+    clustered.pg("CREATE VIEW {name}_joined AS SELECT 1");
+    clustered.ingest(HOUR, &[]).fails(2, &["needs that name"]);
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_partition_has_the_tables_owner_and_no_grants() {
+    let mut scene = Scene::prices(TABLE);
+    scene
+        .pg("CREATE ROLE {name}; CREATE ROLE {name}_loader LOGIN IN ROLE {name}; GRANT ALL ON SCHEMA {name} TO {name};
+              ALTER DEFAULT PRIVILEGES FOR ROLE {name}_loader GRANT SELECT ON TABLES TO PUBLIC, pg_monitor");
+    scene.postgres = scene.postgres.replace("//postgres@", &format!("//{}_loader@", scene.name));
+    scene.ingest(HOUR, &[]).ends(&["loaded"]);
+    scene.pg("ALTER TABLE {name} OWNER TO {name}");
+    scene.ingest(HOUR, &["--force"]).ends(&["loaded"]);
+    let access = "SELECT relowner::regrole, has_table_privilege('pg_monitor', oid, 'SELECT') FROM pg_class WHERE relname = '{name}_20260301t1000'";
+    assert_eq!(scene.pg_lines(access), [format!("{}|f", scene.name)]);
 }
 
 #[test]
@@ -210,7 +250,10 @@ fn a_swap_waits_for_a_long_reader_without_shutting_others_out() {
     let reader = session(&scene, "BEGIN; TABLE {name}");
     scene.sqlite("UPDATE prices SET price = 5 WHERE sku = 'tea'");
     scene.job += "lock_timeout = '1s'";
-    scene.ingest(HOUR, &[]).fails(4, &["kept the table locked"]);
+    scene.ingest(HOUR, &[]).fails(4, &["kept the table locked", "Nothing was published"]);
+    scene.run("delete", &["--interval", HOUR]).fails(4, &["kept the table locked"]);
+    // Neither is left for a later run to finish.
+    scene.run("verify", &[]).ends(&["agrees"]);
     assert_eq!((scene.served_prices().as_str(), scene.shadows()), (FIRST_PRICES, vec![]));
 
     scene.job = scene.job.replace("'1s'", "'3m'");
@@ -220,7 +263,7 @@ fn a_swap_waits_for_a_long_reader_without_shutting_others_out() {
     });
     assert_eq!(scene.served_prices(), FIRST_PRICES);
     drop(reader);
-    Ran::of(run).each("outcome");
+    assert_eq!(Ran::of(run).ends(&["loaded"]).each("version"), ["2"]);
     assert_eq!(scene.served_prices(), FIRST_PRICES.replace("450", "500"));
 }
 
@@ -301,6 +344,13 @@ fn an_upsert_adopts_a_plain_table_and_does_not_erase_another_writers_change() {
     scene.pg("UPDATE {name} SET sku = 'basmati' WHERE sku = 'rice'");
     scene.write("2.csv", "at,sku,price\n2026-03-01 12:30,tea,5\n");
     scene.upsert().fails(3, &["something else has loaded"]);
+    scene.pg("TRUNCATE {name}");
+    scene.upsert().fails(3, &["something else has loaded"]);
+    scene.pg("DROP TABLE {name}");
+    scene.upsert().fails(3, &["is gone"]);
+    scene.ingest("2026-03-01T08/PT5H", &[]).each("outcome");
+    scene.upsert().ends(&["loaded"]);
+    assert_eq!(scene.served_prices(), "oil=200 rice=300 tea=500");
 }
 
 #[test]

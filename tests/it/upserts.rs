@@ -229,7 +229,7 @@ fn rows_of_another_loader_must_be_adopted_first() {
 
     druid::load_foreign(&scene.name, "hour", &at("@09:30Z,foreign,1"));
     scene.write("in/c.csv", at("at,sku,price\n@09:40,salt,2"));
-    scene.upsert().fails(3, &["something else has loaded rows", "ingest --interval"]);
+    scene.upsert().fails(3, &["something else has loaded", "ingest --interval"]);
     scene.ingest("2026-03-01T09", &[]).ends(&["loaded"]);
     scene.upsert().ends(&["loaded"]);
     assert_eq!(scene.served_prices(), "rice=null salt=200 tea=500 milk=100");

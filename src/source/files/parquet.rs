@@ -3,16 +3,21 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use polars_arrow::array::Array;
 use polars_arrow::datatypes::{ArrowDataType, ArrowSchema, Field, TimeUnit};
+use polars_buffer::Buffer;
 use polars_parquet::read::schema::{SchemaInferenceOptions, parquet_to_arrow_schema_with_options};
 use polars_parquet::read::{FileMetadata, read_metadata};
 
 use super::{Rows, SourceFile};
 use crate::error::Result;
-use crate::format::parquet::decode;
+use crate::format::parquet::{decode, frame_rows, slices};
 use crate::part::even_ranges;
 use crate::schema::Type;
-use crate::transform::{Pinner, Scalar, is_pinnable};
+use crate::transform::{Scalar, is_pinnable};
+
+/// A row group is in memory while it is read, though still compressed.
+const MAX_GROUP_BYTES: usize = 2 << 30;
 
 pub struct Opened {
     file: File,
@@ -61,38 +66,48 @@ impl Opened {
     pub fn read(&self, group: usize, rows: &mut Rows) -> Result<()> {
         let before: usize = self.metadata.row_groups[..group].iter().map(|group| group.num_rows()).sum();
         let group = &self.metadata.row_groups[group];
-        let array = |field: &Field| {
+        let file = rows.file;
+        let fetch = |field: &Field| {
             let column = group.columns_under_root_iter(&field.name).and_then(|mut columns| columns.next());
-            let column = column.ok_or_else(|| rows.file.unreadable("a row group lacks a column"))?;
+            let column = column.ok_or_else(|| file.unreadable("a row group lacks a column"))?;
             let range = column.byte_range();
             let length = self.file.metadata().map_or(0, |metadata| metadata.len());
             let mut bytes = vec![0; range.end.saturating_sub(range.start).min(length) as usize];
-            self.file.read_exact_at(&mut bytes, range.start).map_err(|error| rows.file.unreadable(error))?;
-            let array = decode(column, bytes.into(), field.clone()).map_err(|error| rows.file.unreadable(error))?;
-            if array.len() == group.num_rows() {
-                Ok(array)
-            } else {
-                Err(rows.file.unreadable("a column has too few values"))
-            }
+            self.file.read_exact_at(&mut bytes, range.start).map_err(|error| file.unreadable(error))?;
+            Ok((column, Buffer::from(bytes), field.clone()))
         };
-        let arrays =
-            self.fields.iter().map(|field| field.as_ref().map(array).transpose()).collect::<Result<Vec<_>>>()?;
+        if group.compressed_size() > MAX_GROUP_BYTES {
+            return Err(file.unreadable("a row group is over 2 GiB; write it with smaller ones"));
+        }
+        let columns =
+            self.fields.iter().map(|field| field.as_ref().map(fetch).transpose()).collect::<Result<Vec<_>>>()?;
 
-        rows.pinner.describe_rows(format!("row # of {}", rows.file.address()));
+        rows.pinner.describe_rows(format!("row # of {}", file.address()));
         rows.pinner.number_next(before as u64 + 1);
-        for range in even_ranges(0..group.num_rows(), Pinner::FRAME_ROWS) {
-            let mut wanted: Vec<usize> = range.collect();
-            for (position, (array, column)) in arrays.iter().zip(rows.columns()).enumerate() {
-                match array {
-                    _ if column.pinned == Type::Op && (rows.is_full_load() || array.is_none()) => {
-                        rows.pinner.take_values(position, &mut wanted, |_| Some(Scalar::Text("I")))
-                    }
-                    Some(array) => rows.pinner.take_array(position, &**array, &mut wanted),
-                    None => rows.pinner.take_values(position, &mut wanted, |_| None),
-                }
-            }
-            rows.flush()?;
+        let frame_rows = frame_rows(group.num_rows(), group.total_byte_size());
+        for slice in slices(group) {
+            let array = |(column, bytes, field)| match decode(column, bytes, field, slice.clone()) {
+                Ok(array) if array.len() == slice.len() => Ok(array),
+                Ok(_) => Err(file.unreadable("a column has too few values")),
+                Err(error) => Err(file.unreadable(error)),
+            };
+            let arrays =
+                columns.iter().map(|column| column.clone().map(array).transpose()).collect::<Result<Vec<_>>>()?;
+            even_ranges(0..slice.len(), frame_rows).try_for_each(|range| pin(&arrays, range.collect(), rows))?;
         }
         Ok(())
     }
+}
+
+fn pin(arrays: &[Option<Box<dyn Array>>], mut wanted: Vec<usize>, rows: &mut Rows) -> Result<()> {
+    for (position, (array, column)) in arrays.iter().zip(rows.columns()).enumerate() {
+        match array {
+            _ if column.pinned == Type::Op && (rows.is_full_load() || array.is_none()) => {
+                rows.pinner.take_values(position, &mut wanted, |_| Some(Scalar::Text("I")))
+            }
+            Some(array) => rows.pinner.take_array(position, &**array, &mut wanted),
+            None => rows.pinner.take_values(position, &mut wanted, |_| None),
+        }
+    }
+    rows.flush()
 }

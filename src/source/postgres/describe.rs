@@ -8,7 +8,7 @@ use super::session::Session;
 use super::wire::Wire;
 use crate::error::Result;
 use crate::job::{Relation, Server};
-use crate::postgres::{failure, resolve_table};
+use crate::postgres::{failure, identity, resolve_table};
 use crate::schema::{DecimalForm, Type};
 use crate::source::{Described, sql};
 
@@ -34,6 +34,31 @@ pub fn describe(database: &Server, relation: &Relation) -> Result<Vec<Described>
         };
         Ok(statement.columns().iter().map(describe).collect())
     })
+}
+
+/// The [`identity`] of each table that the relation reads, be it through a view. One that cannot be planned has none.
+pub fn tables_read(database: &Server, relation: &Relation) -> Result<Vec<String>> {
+    let session = Session::connect(database, chrono_tz::UTC)
+        .map_err(|error| error.context(format!("database `{}`", database.name)))?;
+    let locked = session.run(async {
+        let from = match relation {
+            Relation::Query(query) => sql::subquery(&sql::unbounded(query, literal)),
+            Relation::Table(name) => resolve_table(&session.client, name).await?,
+        };
+        // Parsing locks the tables that a statement names, and none of their partitions.
+        session.client.batch_execute("BEGIN READ ONLY").await.map_err(failure)?;
+        session.client.prepare(&format!("SELECT FROM {from}")).await.map_err(failure)?;
+        let locks = format!(
+            "SELECT {} FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'",
+            identity("relation")
+        );
+        session.client.query_typed(&locks, &[]).await.map_err(failure)
+    });
+    match locked {
+        Ok(rows) => Ok(rows.iter().map(|row| row.get(0)).collect()),
+        Err(error) if error.is_passing() => Err(error),
+        Err(_) => Ok(Vec::new()),
+    }
 }
 
 fn declared_type(column: &Column) -> Option<Type> {

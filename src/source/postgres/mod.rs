@@ -13,7 +13,7 @@ use crate::job::{Server, Sql};
 use crate::postgres::failure;
 use crate::threads;
 use crate::transform::Pinner;
-pub use describe::describe;
+pub use describe::{describe, tables_read};
 pub use plan::literal;
 pub use session::Session;
 use wire::{Rows, Wire};

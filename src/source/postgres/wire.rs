@@ -129,25 +129,24 @@ impl<'a> Rows<'a> {
         Self { wires, bytes: Vec::new(), cursors: Vec::new(), saw_header: false, saw_trailer: false }
     }
 
-    pub fn push(&mut self, message: &[u8]) -> Result<()> {
-        unbundle(message).try_for_each(|row| self.push_row(row))
-    }
-
     /// The protocol promises one row in each message. The first has the header too, and the trailer comes last.
-    #[inline]
-    fn push_row(&mut self, mut message: &[u8]) -> Result<()> {
-        if !self.saw_header {
-            message = after_header(message).ok_or_else(malformed)?;
-            self.saw_header = true;
-        }
-        match message.split_first_chunk() {
-            Some(([0xff, 0xff], [])) => self.saw_trailer = true,
-            Some((count, fields)) if usize::from(u16::from_be_bytes(*count)) == self.wires.len() => {
-                self.cursors.push(self.bytes.len());
-                self.bytes.extend_from_slice(fields);
+    pub fn push(&mut self, bundle: &[u8]) -> Result<()> {
+        // One copy costs far less than one for each row.
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(bundle);
+        for mut message in unbundle(&self.bytes[start..]) {
+            if !self.saw_header {
+                message = after_header(message).ok_or_else(malformed)?;
+                self.saw_header = true;
             }
-            _ if message.is_empty() => {}
-            _ => return Err(malformed()),
+            match message.split_first_chunk() {
+                Some(([0xff, 0xff], [])) => self.saw_trailer = true,
+                Some((count, fields)) if usize::from(u16::from_be_bytes(*count)) == self.wires.len() => {
+                    self.cursors.push(fields.as_ptr().addr() - self.bytes.as_ptr().addr());
+                }
+                _ if message.is_empty() => {}
+                _ => return Err(malformed()),
+            }
         }
         Ok(())
     }

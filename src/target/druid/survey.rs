@@ -35,7 +35,7 @@ impl Datasource {
             };
             (chunk, found)
         };
-        Ok(Survey { chunks: chunks.iter().map(found).collect(), marks_ascend: true, timeline })
+        Ok(Survey { chunks: chunks.iter().map(found).collect(), is_druid: true, is_missing: false, timeline })
     }
 
     /// How the figures that are served differ from each of these versions'.

@@ -18,8 +18,17 @@ pub struct Described {
     pub kind: Kind,
     pub columns: Vec<Declared>,
     pub indexes: Vec<Index>,
-    /// The tables whose rows a delete here would change.
-    pub cascades_to: Vec<String>,
+    /// Whether it is a view or the like.
+    pub is_other_relation: bool,
+    pub hides_rows: bool,
+    pub referenced_by: Vec<ForeignKey>,
+}
+
+#[derive(Deserialize)]
+pub struct ForeignKey {
+    pub table: String,
+    /// Whether a delete here would change that table's rows.
+    pub cascades: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -72,14 +81,18 @@ const DESCRIBE: &str = "
                 SELECT attname FROM unnest(indkey) WITH ORDINALITY AS k (number, place)
                 LEFT JOIN pg_attribute ON attrelid = c.oid AND attnum = k.number WHERE place <= indnkeyatts ORDER BY place))
             FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indpred IS NULL),
-        'cascades_to', ARRAY(
-            SELECT conrelid::regclass::text FROM pg_constraint WHERE confrelid = c.oid AND confdeltype NOT IN ('a', 'r')))
+        'is_other_relation', coalesce(c.relkind NOT IN ('r', 'p'), false),
+        'hides_rows', coalesce(row_security_active(c.oid), false),
+        'referenced_by', ARRAY(
+            SELECT json_build_object('table', conrelid::regclass::text, 'cascades', confdeltype NOT IN ('a', 'r'))
+            FROM pg_constraint WHERE contype = 'f' AND confrelid IN (FAMILY)))
     FROM wanted LEFT JOIN pg_class c ON c.oid = to_regclass(concat_ws('.', quote_ident(wanted.schema), quote_ident(wanted.name)))";
 
 impl Described {
     pub async fn read(link: &Link, schema: Option<&str>, name: &str) -> Result<Self> {
         let wanted = [schema.map_or("NULL::text".to_owned(), text), text(name), text(OWN_MARK)].join(", ");
-        let json = link.value(&format!("WITH wanted (schema, name, mark) AS (SELECT {wanted}) {DESCRIBE}")).await?;
+        let describe = DESCRIBE.replace("FAMILY", &family("c.oid"));
+        let json = link.value(&format!("WITH wanted (schema, name, mark) AS (SELECT {wanted}) {describe}")).await?;
         if json.contains("\"schema\" : null") {
             return Err(Error::usage(format!(
                 "{} has no schema on its search path: write `datasource` as SCHEMA.TABLE",
@@ -94,6 +107,12 @@ impl Described {
         Self::read(link, Some(&self.schema), &format!("{}{suffix}", self.name)).await
     }
 
+    /// A query of the `oid` of each table that shows any of its rows.
+    pub fn relatives(&self) -> String {
+        let oid = format!("to_regclass({})::oid", text(&self.quoted()));
+        format!("({}) UNION SELECT relid::oid FROM pg_partition_ancestors({oid})", family(&oid))
+    }
+
     pub fn quoted(&self) -> String {
         self.with_suffix("")
     }
@@ -105,4 +124,11 @@ impl Described {
     pub fn column(&self, name: &str) -> Option<&Declared> {
         self.columns.iter().find(|column| column.name == name)
     }
+}
+
+/// A query of a table's `oid`, and those of all that lie under it.
+fn family(oid: &str) -> String {
+    format!(
+        "WITH RECURSIVE f (oid) AS (SELECT {oid} UNION SELECT inhrelid FROM pg_inherits, f WHERE inhparent = f.oid) TABLE f"
+    )
 }

@@ -6,6 +6,7 @@ use itertools::Itertools;
 
 use super::catalog::Kind;
 use super::columns::{Layout, Native};
+use super::mapping::VIEW;
 use super::{Link, Table};
 use crate::error::Result;
 use crate::figures::Figures;
@@ -55,7 +56,11 @@ impl Table<'_> {
                 Found { rows: Some(rows), marks: [mark.clone()].into(), newest_mark: Some(mark), segments: Vec::new() },
             )
         };
-        Ok(Survey { chunks: totals.into_iter().map(found).collect(), ..Survey::default() })
+        Ok(Survey {
+            chunks: totals.into_iter().map(found).collect(),
+            is_missing: table.kind == Kind::Missing,
+            ..Survey::default()
+        })
     }
 
     /// How the table differs from each of these versions.
@@ -75,6 +80,9 @@ impl Table<'_> {
         for (chunk, why) in self.unmapped(&link, &table, &table.quoted(), &chunks, None).await? {
             differences.entry(chunk).or_default().push(why);
         }
+        if self.job.cluster.is_some() && table.beside(&link, VIEW).await?.kind == Kind::Missing {
+            differences.values_mut().for_each(|own| own.push(format!("the view {} is gone", table.with_suffix(VIEW))));
+        }
         Ok(differences)
     }
 
@@ -87,7 +95,11 @@ impl Table<'_> {
             }
             None => "0, 0".to_owned(),
         };
-        let query = |bucket: &str, rows: &str| format!("SELECT {bucket}, {ends} FROM {rows} GROUP BY 1");
+        // An infinite time, like a null one, belongs to no chunk.
+        let finite = layout
+            .time()
+            .map_or(String::new(), |time| format!("AND {time} >= '0001-01-01Z' AND {time} < '10000-01-01Z'"));
+        let query = |bucket: &str, rows: &str| format!("SELECT {bucket}, {ends} FROM {rows} {finite} GROUP BY 1");
         let intervals = if table.kind == Kind::Missing { &[] } else { intervals };
         let extent = |Bucket { day, values, .. }| {
             let end = |value: &String| day.unwrap_or(number(value) as i64);
@@ -114,7 +126,7 @@ impl Layout<'_> {
                 Some(time) if intervals.len() > 1 => format!("width_bucket({time}, '{{{starts}}}')"),
                 _ => "0".to_owned(),
             };
-            for mut values in link.ask(&query(&bucket, &format!("{table} WHERE {}", self.within(intervals)))).await? {
+            for mut values in link.ask(&query(&bucket, &format!("{table} WHERE ({})", self.within(intervals)))).await? {
                 let bucket = number(&values.remove(0));
                 let day = midnight(bucket as i32, self.schema.zone).filter(|_| self.has_dates());
                 let interval = day

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::catalog::{Described, Kind};
 use super::columns::Layout;
-use super::shadow::create_chunked;
+use super::shadow::{FOLLOW_ACCESS, create_chunked, follow};
 use super::{Link, Table};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
@@ -45,6 +45,7 @@ impl Table<'_> {
         }
         let (shadow, old) = (self.shadow(&mapping, Interval::ETERNITY), mapping.with_suffix("_all"));
         link.run(&format!("CREATE TABLE {shadow} (LIKE {name} INCLUDING ALL)")).await?;
+        link.run(&follow(link, &mapping, &shadow, FOLLOW_ACCESS).await?.join("; ")).await?;
         link.copy_frozen(&format!("TABLE {name} UNION ALL {new}"), &shadow).await?;
         link.run(&format!("ANALYZE {shadow}")).await?;
         let statements =
@@ -61,7 +62,12 @@ impl Table<'_> {
             mapping.columns.iter().map(|own| &own.name).sorted().eq(schema.columns.iter().map(|own| &own.name).sorted())
         };
         match mapping.kind {
-            Kind::Missing => Ok(()),
+            Kind::Missing if table.beside(link, VIEW).await?.kind == Kind::Missing => Ok(()),
+            Kind::Missing => Err(Error::usage(format!(
+                "{} exists, and a clustered job needs that name for its view",
+                table.with_suffix(VIEW)
+            ))
+            .note("Rename it, or give `datasource` another name.")),
             Kind::Chunked if is_same() => Layout::new(&schema, &mapping).map(drop),
             _ => Err(Error::usage(format!("{} is not a mapping of this job's dimensions", mapping.quoted()))
                 .note("Give `datasource` another name.")),
@@ -99,7 +105,7 @@ impl Table<'_> {
     }
 
     /// The statement that the view needs, if any. A view can only gain columns at its end.
-    pub(super) async fn view(&self, link: &Link, table: &Described) -> Result<Option<String>> {
+    pub(super) async fn view(&self, link: &Link, table: &Described, layout: &Layout<'_>) -> Result<Option<String>> {
         let Some(cluster) = &self.job.cluster else { return Ok(None) };
         let (view, input) = (table.beside(link, VIEW).await?, &cluster.input.columns);
         let old = view.columns.iter().map(|column| column.name.as_str());
@@ -109,7 +115,8 @@ impl Table<'_> {
             let is_dimension = cluster.dimensions.iter().any(|&column| input[column].name == name);
             format!("{}.{}", if is_dimension { "m" } else { "r" }, quote(name))
         };
-        Ok((names.len() > view.columns.len()).then(|| {
+        let is_needed = view.kind == Kind::Missing || layout.columns.iter().any(|native| native.is_new);
+        Ok(is_needed.then(|| {
             format!(
                 "CREATE OR REPLACE VIEW {} AS SELECT {} FROM {} r JOIN {} m USING ({GROUP_KEY})",
                 view.quoted(),

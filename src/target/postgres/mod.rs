@@ -17,8 +17,8 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 
 use crate::error::{Error, Result};
 use crate::interval::Interval;
-use crate::job::{Database, Job, Relation as Read, Server, TableConfig};
-use crate::postgres::{self, failure, text};
+use crate::job::{Job, Server, TableConfig};
+use crate::postgres::{self, failure, identity, text};
 use crate::schema::Relation;
 use crate::transform::Stored;
 use catalog::{Described, Kind};
@@ -34,6 +34,7 @@ pub struct Table<'a> {
     /// What a clustered job's mapping must have when its rows are published.
     members: Mutex<Vec<Stored>>,
     has_written: AtomicBool,
+    may_have_committed: AtomicBool,
 }
 
 /// A connection to the target. Dropping it rolls back what it has not committed.
@@ -84,7 +85,14 @@ impl Link {
 
 impl<'a> Table<'a> {
     pub fn new(job: &'a Job, config: &'a TableConfig, run: &str) -> Self {
-        Self { job, config, run: run.to_owned(), members: Mutex::default(), has_written: false.into() }
+        Self {
+            job,
+            config,
+            run: run.to_owned(),
+            members: Mutex::default(),
+            has_written: false.into(),
+            may_have_committed: false.into(),
+        }
     }
 
     /// A run may stage for a long time between two questions, so each has a connection of its own.
@@ -106,42 +114,41 @@ impl<'a> Table<'a> {
                 link.name, table.release
             )));
         }
-        self.layout(&table)?;
-        self.check_mapping(&link, &table).await?;
-        if let Some(other) = table.cascades_to.first() {
-            return Err(Error::usage(format!(
-                "deleting from {} would also change `{other}`, through its foreign key",
-                table.quoted()
-            ))
-            .note("Make that key ON DELETE NO ACTION DEFERRABLE INITIALLY DEFERRED, or load another table."));
+        let name = table.quoted();
+        let refuse = |why: String, remedy: &str| Err(Error::usage(why).note(remedy));
+        if table.is_other_relation {
+            return refuse(
+                format!("{name} is a view, or something else that is no table"),
+                "Give `datasource` another name.",
+            );
         }
-        self.refuse_own_source(&link, &table).await
+        if table.hides_rows {
+            return refuse(
+                format!("row-level security hides rows of {name} from this user"),
+                "Load it as a role with BYPASSRLS.",
+            );
+        }
+        if let Some(other) = table.referenced_by.iter().find(|other| other.cascades || table.kind == Kind::Chunked) {
+            return refuse(
+                format!("replacing rows of {name} would change `{}`, or break its foreign key", other.table),
+                "Such a key needs a plain table, and must be ON DELETE NO ACTION DEFERRABLE INITIALLY DEFERRED.",
+            );
+        }
+        self.layout(&table)?;
+        self.check_mapping(&link, &table).await
     }
 
-    /// Two URLs may lead to one database, so each is asked.
-    async fn refuse_own_source(&self, link: &Link, table: &Described) -> Result<()> {
-        let identity = |name: &str| {
-            format!(
-                "SELECT extract(epoch FROM pg_postmaster_start_time()), current_database(), to_regclass({})::oid",
-                text(name)
-            )
-        };
-        for sql in self.job.sources.iter().filter_map(|source| source.sql()).filter(|_| table.kind != Kind::Missing) {
-            if let (Database::Postgres(server), Read::Table(name)) = (&sql.database, &sql.relation)
-                && name.to_lowercase().contains(&table.name.to_lowercase())
-            {
-                let source = Link::open(server).await?;
-                let name = postgres::resolve_table(&source.client, name).await?;
-                if source.ask(&identity(&name)).await? == link.ask(&identity(&table.quoted())).await? {
-                    return Err(Error::usage(format!(
-                        "{} is the job's own source, which a load would overwrite",
-                        table.quoted()
-                    ))
-                    .note("Give `datasource` another name."));
-                }
+    /// Refuses if the table is among those that the sources read, which are given by their [`identity`].
+    pub async fn refuse_among(&self, read: &[String]) -> Result<()> {
+        let (link, table) = self.open().await?;
+        let own = link.ask(&format!("SELECT {} FROM ({}) AS relatives", identity("oid"), table.relatives())).await?;
+        match own.concat().iter().any(|own| read.contains(own)) {
+            true => {
+                Err(Error::usage(format!("{} is the job's own source, which a load would overwrite", table.quoted()))
+                    .note("Give `datasource` another name."))
             }
+            false => Ok(()),
         }
-        Ok(())
     }
 
     /// Says what a load would do, if this user may.
@@ -150,14 +157,18 @@ impl<'a> Table<'a> {
         let (link, table) = self.open().await?;
         let (schema, name) = (text(&table.schema), text(&table.quoted()));
         let may_create = format!("has_schema_privilege({schema}, 'CREATE')");
+        let owns = format!("(SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = {name}::regclass)");
         let (test, needs, does) = match table.kind {
             Kind::Missing => (may_create, "CREATE on the schema", "will be created, with a partition for each chunk"),
             Kind::Chunked => (
-                format!(
-                    "{may_create} AND (SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = {name}::regclass)"
-                ),
+                format!("{may_create} AND {owns}"),
                 "CREATE on the schema, and to own the table",
                 "fits, and its partitions can be swapped",
+            ),
+            Kind::Plain if !self.alterations(&table, &self.layout(&table)?).is_empty() => (
+                format!("{may_create} AND {owns}"),
+                "to own the table, to add `indexes`",
+                "fits, and will get its indexes",
             ),
             Kind::Plain => (
                 ["SELECT", "INSERT", "DELETE"]

@@ -1,10 +1,11 @@
 //! One transaction makes all of a run's chunks visible, once each is verified.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
-use tokio_postgres::error::SqlState;
+use tokio_postgres::error::{Severity, SqlState};
 
 use super::catalog::Kind;
 use super::columns::Layout;
@@ -25,13 +26,14 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 pub type Read<'a> = &'a dyn Fn(&Staged, Sink) -> Result<()>;
 
 impl Table<'_> {
-    /// Gives the mark of each chunk that has rows. After an error the table is as it was, unless the commit's reply was lost.
+    /// Gives the mark of each chunk that has rows. After an error the table is as it was, unless it [`Self::may_have_committed`].
     pub async fn publish(
         &self,
         versions: &[&Staged],
         read: Read<'_>,
         mut journal: impl Journal,
     ) -> Result<HashMap<Interval, String>> {
+        self.may_have_committed.store(false, Ordering::Relaxed);
         let (link, table) = self.open().await?;
         let layout = self.layout(&table)?;
         let chunks: Vec<Interval> = versions.iter().map(|staged| staged.chunk).sorted().collect();
@@ -42,6 +44,10 @@ impl Table<'_> {
         if table.kind == Kind::Plain {
             let name = table.quoted();
             self.begin(&link, &table).await?;
+            // An index cannot be built while another run, which waits for its turn, has written rows.
+            if !self.alterations(&table, &layout).is_empty() {
+                self.take_turn(&link, &table).await?;
+            }
             link.ask(&format!("DELETE FROM {name} WHERE {}", layout.within(&chunks))).await?;
             layout.copy(&link, &name, "", |sink| filled.iter().try_for_each(|staged| read(staged, sink))).await?;
             // What is deferred may fail, or change rows, so it goes before the verification.
@@ -66,13 +72,17 @@ impl Table<'_> {
             }
         }
         let mut statements = self.alterations(&table, &layout);
-        statements.extend(self.view(&link, &table).await?);
+        statements.extend(self.view(&link, &table, &layout).await?);
         if table.kind != Kind::Plain {
             statements.extend(self.swap(&link, &table, &layout, versions).await?);
         }
         statements.extend(swap_mapping.into_iter().flatten());
         journal(chunks).await?;
         self.commit(&link, &statements).await.map(|()| marks)
+    }
+
+    pub fn may_have_committed(&self) -> bool {
+        self.may_have_committed.load(Ordering::Relaxed)
     }
 
     /// Such a version's values would be read as null.
@@ -116,12 +126,18 @@ impl Table<'_> {
         link.run("SAVEPOINT swap").await?;
         loop {
             let Err(error) = link.client.batch_execute(&batch).await else { return Ok(()) };
+            // A fatal error, such as a shutdown, may come after the commit.
+            let is_refusal = error.as_db_error().is_some_and(|reply| reply.parsed_severity() == Some(Severity::Error));
+            self.may_have_committed.store(!is_refusal, Ordering::Relaxed);
+            if error.code() == Some(&SqlState::DUPLICATE_TABLE) {
+                return Err(link.failure(error).note("A partition needs that name. Rename the table that has it."));
+            }
             if ![Some(&SqlState::LOCK_NOT_AVAILABLE), Some(&SqlState::T_R_DEADLOCK_DETECTED)].contains(&error.code()) {
                 return Err(link.failure(error));
             }
             if started.elapsed() >= self.config.lock_timeout {
                 return Err(Error::unavailable(format!(
-                    "other sessions kept the table locked for {:?}, so it is as it was",
+                    "other sessions kept the table locked for {:?}",
                     self.config.lock_timeout
                 ))
                 .note("End the long query or open transaction, or raise `lock_timeout`, then run again."));

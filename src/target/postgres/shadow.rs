@@ -15,7 +15,7 @@ use crate::schema::quote;
 use crate::version::Staged;
 
 /// What gives a shadow each of the table's indexes and keys, so that attaching it need build and check nothing.
-const COPY_INDEXES: &str = "
+const FOLLOW_INDEXES: &str = "
     SELECT format('ALTER TABLE %s ADD %s', shadow, pg_get_constraintdef(oid))
     FROM pg_constraint, names WHERE conrelid = parent AND contype IN ('p', 'u', 'x', 'f') AND conparentid = 0
     UNION ALL
@@ -25,6 +25,20 @@ const COPY_INDEXES: &str = "
     concat(CASE WHEN indisunique THEN 'UNIQUE ' END) AS kind,
     format('CREATE %sINDEX %I ON ONLY %I.%I', kind, i.relname, nspname, t.relname) AS head
     WHERE NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = parent AND conindid = indexrelid)";
+
+/// What leaves a shadow to the table's owner alone. Default privileges would otherwise be a way round the table's own.
+pub const FOLLOW_ACCESS: &str = "
+    SELECT DISTINCT format('REVOKE ALL ON %s FROM %s', shadow, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+    FROM names JOIN pg_class s ON s.oid = shadow::regclass, aclexplode(s.relacl) WHERE grantee <> s.relowner
+    UNION ALL
+    SELECT format('ALTER TABLE %s OWNER TO %s', shadow, relowner::regrole)
+    FROM names JOIN pg_class ON oid = parent WHERE pg_get_userbyid(relowner) <> current_user";
+
+/// The statements that one of those queries gives.
+pub async fn follow(link: &Link, table: &Described, shadow: &str, query: &str) -> Result<Vec<String>> {
+    let names = format!("SELECT to_regclass({}), {}::text", text(&table.quoted()), text(shadow));
+    Ok(link.ask(&format!("WITH names (parent, shadow) AS ({names}) {query}")).await?.concat())
+}
 
 impl Table<'_> {
     /// Loads, indexes, analyses and verifies a version in a table of its own. Gives its mark.
@@ -52,9 +66,10 @@ impl Table<'_> {
             "DROP TABLE IF EXISTS {shadow}; CREATE TABLE {shadow} ({parts}); COMMENT ON TABLE {shadow} IS {comment}"
         ))
         .await?;
-        let names =
-            format!("WITH names (parent, shadow) AS (SELECT to_regclass({}), {}::text)", text(&parent), text(&shadow));
-        let mut indexes = link.ask(&format!("{names} {COPY_INDEXES}; COMMIT")).await?.concat();
+        link.run(&follow(link, table, &shadow, FOLLOW_ACCESS).await?.join("; ")).await?;
+        let mut indexes =
+            if table.kind == Kind::Missing { Vec::new() } else { follow(link, table, &shadow, FOLLOW_INDEXES).await? };
+        link.run("COMMIT").await?;
         indexes.extend(
             self.missing_indexes(table)
                 .iter()
@@ -127,7 +142,11 @@ impl Table<'_> {
             Kind::Missing => vec![create_chunked(&name, layout, self.partition_column())],
             _ => layout.definitions().iter().map(|column| format!("ALTER TABLE {name} ADD {column}")).collect(),
         };
-        statements.extend(self.missing_indexes(table).iter().map(|index| create_index(index, &name)));
+        for index in self.missing_indexes(table) {
+            // Readers wait from the moment that a column is added.
+            let can_go_first = index.columns.iter().flatten().all(|name| table.column(name).is_some());
+            statements.insert(if can_go_first { 0 } else { statements.len() }, create_index(&index, &name));
+        }
         statements
     }
 
