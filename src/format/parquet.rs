@@ -28,7 +28,7 @@ use crate::transform::{Pinner, Stored, StoredColumn};
 /// Druid holds a whole row group in memory.
 const MAX_GROUP_ROWS: usize = 1 << 20;
 const MAX_GROUP_BYTES: usize = 128 << 20;
-const MAX_DECODED_BYTES: usize = 48 << 20;
+const MAX_DECODED_BYTES: usize = 32 << 20;
 
 pub fn write(part: &Part, rows: Range<usize>, out: impl Write) -> Result<()> {
     let options = WriteOptions {
@@ -69,7 +69,8 @@ fn arrow_field(field: &Field) -> ArrowField {
 fn group_rows(part: &Part) -> usize {
     let width = |Packed { dictionary, .. }: &Packed| 8 + dictionary.total_bytes_len() / dictionary.len();
     let row_bytes: usize = part.columns.iter().map(width).sum();
-    (MAX_GROUP_BYTES / row_bytes).clamp(1, MAX_GROUP_ROWS)
+    let widest = part.columns.iter().map(width).max().unwrap_or(1);
+    (MAX_GROUP_BYTES / row_bytes).min(MAX_DECODED_BYTES / widest).clamp(1, MAX_GROUP_ROWS)
 }
 
 fn encode(values: Values) -> PolarsResult<(Box<dyn Array>, Encoding)> {

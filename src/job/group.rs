@@ -13,7 +13,7 @@ use super::columns::{self, Options};
 use super::toml_file::{Keyword, OneOrMore, TextOr, TomlFile};
 use crate::error::Result;
 use crate::interval::{Calendar, Granularity};
-use crate::query::{QUOTIENT_SCALE, Query, natural_type};
+use crate::query::{QUOTIENT_SCALE, Query, check_size, natural_type};
 use crate::schema::{Column, DecimalForm, Schema, Type};
 
 const DAY_MILLIS: i64 = 86_400_000;
@@ -172,6 +172,7 @@ impl Metric {
 fn parse(sql: &str) -> Result<(Function, Option<String>), String> {
     const SHAPE: &str =
         "it must be one count, sum, min, max or avg, such as sum(price * quantity) or count(DISTINCT sku)";
+    check_size(sql)?;
     let mut parser = Parser::new(&GenericDialect).try_with_sql(sql).map_err(|error| error.to_string())?;
     let Expr::Function(call) = parser.parse_expr().map_err(|error| error.to_string())? else {
         return Err(SHAPE.to_owned());

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::de::value::{MapAccessDeserializer, StringDeserializer};
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, MapAccess, Visitor};
 
-use crate::error::{Error, Result, nearest};
+use crate::error::{Error, Result, excerpt, nearest};
 
 pub struct TomlFile {
     pub path: PathBuf,
@@ -40,7 +40,7 @@ impl TomlFile {
         let number = before.matches('\n').count() + 1;
         let error = Error::usage(format!("{}:{number}: {message}", self.path.display()));
         match self.text.lines().nth(number - 1) {
-            Some(line) if !self.secret && span != (0..0) => error.note(format!("  {number} | {line}")),
+            Some(line) if !self.secret && span != (0..0) => error.note(format!("  {number} | {}", excerpt(line, 200))),
             _ => error,
         }
     }

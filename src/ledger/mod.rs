@@ -23,7 +23,7 @@ use crate::interval::Interval;
 use crate::store::{Address, PARALLEL_REQUESTS, Store};
 use crate::version::{Feed, Version};
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const RECORDS_PER_CHECKPOINT: u64 = 32;
 
 pub struct Ledger {
@@ -244,9 +244,10 @@ fn unstamp<T: DeserializeOwned>(bytes: &[u8], address: &Address) -> Result<T> {
         format: u32,
     }
     let Stamp { format } = serde_json::from_slice(bytes).map_err(unreadable)?;
-    if format > FORMAT {
+    if format != FORMAT {
+        let remedy = if format > FORMAT { "upgrade it" } else { "use a new store, and `adopt` what is loaded" };
         return Err(Error::usage(format!(
-            "{address} has ledger format {format}, and this segmill reads {FORMAT}: upgrade it"
+            "{address} has ledger format {format}, and this segmill reads {FORMAT}: {remedy}"
         )));
     }
     serde_json::from_slice(bytes).map_err(unreadable)

@@ -14,14 +14,16 @@ use polars_sql::SQLContext;
 use sqlparser::ast::Statement;
 use sqlparser::dialect::GenericDialect;
 use sqlparser::parser::Parser;
+use sqlparser::tokenizer::{Token, Tokenizer};
 
 use crate::error::{Error, Result, excerpt};
 use crate::schema::{Column, DecimalForm, Type};
 
 pub use exact::QUOTIENT_SCALE;
 
-/// Polars plans by recursion, and a sum of a thousand terms is a thousand deep.
 const MAX_QUERY_BYTES: usize = 64 << 10;
+/// Polars plans by recursion, and a sum of a thousand terms is a thousand deep.
+const MAX_CHAINED_TOKENS: usize = 4000;
 
 #[derive(Debug, Clone)]
 pub struct Query {
@@ -37,9 +39,7 @@ pub struct Query {
 impl Query {
     /// An error says what is wrong with the SQL.
     pub fn new(sql: &str, tables: &[(&str, &[Column])], zone: Tz) -> Result<Self, String> {
-        if sql.len() > MAX_QUERY_BYTES {
-            return Err(format!("it is longer than {MAX_QUERY_BYTES} bytes"));
-        }
+        check_size(sql)?;
         let mut statements = Parser::parse_sql(&GenericDialect, sql).map_err(|error| error.to_string())?;
         let [statement @ Statement::Query(_)] = &mut statements[..] else {
             return Err("it must be one SELECT".to_owned());
@@ -91,6 +91,22 @@ impl Query {
         let Some(times) = column.try_datetime().filter(|_| self.zone != Tz::UTC) else { return Ok(column.clone()) };
         let zone = TimeZone::opt_try_new(Some(self.zone.name()))?;
         Ok(times.physical().clone().into_datetime(TimeUnit::Microseconds, zone).into_column())
+    }
+}
+
+/// To be called before SQL is parsed. Parsing limits brackets, but not a chain of operators.
+pub fn check_size(sql: &str) -> Result<(), String> {
+    if sql.len() > MAX_QUERY_BYTES {
+        return Err(format!("it is longer than {MAX_QUERY_BYTES} bytes"));
+    }
+    let tokens = Tokenizer::new(&GenericDialect, sql).tokenize().map_err(|error| error.to_string())?;
+    let is_term = |token: &&Token| !matches!(token, Token::Whitespace(_));
+    match tokens
+        .split(|token| *token == Token::Comma)
+        .any(|run| run.iter().filter(is_term).count() > MAX_CHAINED_TOKENS)
+    {
+        true => Err(format!("it nests too deeply: over {MAX_CHAINED_TOKENS} words and signs stand between two commas")),
+        false => Ok(()),
     }
 }
 

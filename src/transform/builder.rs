@@ -54,10 +54,12 @@ impl<'a> PartBuilder<'a> {
         // A bitmap index spends up to 10 bytes on each row once values are too many to share its containers.
         const FEW_ENTRIES: usize = 4096;
         const BYTES_PER_ENTRY: usize = 64;
+        // Writing a segment copies a dictionary twice, where it packs everything else.
+        const COPIES_OF_TEXT: usize = 2;
         const SORTING_BYTES_PER_ROW: usize = 12;
         let strings = |dictionary: &Dictionary| {
             let index = self.rows() * if dictionary.entries() <= FEW_ENTRIES { 2 } else { 10 };
-            index + dictionary.entries() * BYTES_PER_ENTRY + dictionary.heap_bytes()
+            index + dictionary.entries() * BYTES_PER_ENTRY + COPIES_OF_TEXT * dictionary.heap_bytes()
         };
         let column = |column: &Collected| column.ints.bytes() + column.dictionary.as_ref().map_or(0, strings);
         self.rows() * SORTING_BYTES_PER_ROW + self.columns.iter().map(column).sum::<usize>()

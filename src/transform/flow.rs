@@ -39,7 +39,7 @@ impl<'a> Flow<'a> {
 
     /// Drains each pour on a thread of its own, for a flow that has fewer threads than there are cores.
     pub fn working_ahead(self) -> Self {
-        const QUEUED_FRAMES: usize = 16;
+        const QUEUED_FRAMES: usize = 8;
         let Self { threads, is_cut, start } = self;
         let start = move |drain: Drain| {
             start(&|pour| {

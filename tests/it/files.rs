@@ -179,3 +179,22 @@ fn dms_files_shift_no_column_and_have_one_spelling_of_null() {
     assert_eq!(dms("1.csv", spellings), ["0 \"\" null I", "0 \"\" null I", "0 null 100 I", "0 \"NULL\" 100 I"]);
     assert_eq!(read("op = 'op'", "gone.csv", "op,sku\nD,tea").unwrap(), ["null \"tea\" null D"]);
 }
+
+#[test]
+fn a_damaged_text_file_is_read_or_refused_as_bad_data() {
+    let json = r#"{"at": "2026-03-01T10:00:00.5+01:00", "sku": "t\u00e9a", "price": 12.5e-1}"#;
+    let (mut random, mut refused) = (fastrand::Rng::with_seed(1), 0);
+    for round in 0..400 {
+        let mut bytes = [CLEAN, json][round % 2].as_bytes().to_vec();
+        for _ in 0..random.usize(1..4) {
+            let (at, odd) = (random.usize(..bytes.len()), b"\"\n\r,;.-+eE9 \0\xff\xc3{");
+            let more = vec![odd[random.usize(..odd.len())]; [0, 1, 1, 50][random.usize(..4)]];
+            bytes.splice(at..at + random.usize(..2), more);
+        }
+        if let Err(error) = read("", "damaged", &bytes) {
+            assert_eq!(error.kind, Kind::Data, "{}: {error}", String::from_utf8_lossy(&bytes));
+            refused += 1;
+        }
+    }
+    assert!((100..400).contains(&refused), "{refused}");
+}

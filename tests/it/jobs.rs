@@ -29,7 +29,7 @@ fn a_mistake_in_a_job_names_its_line_and_the_fix() {
         ("\"string\"", "{ type = 'string', on_invlid = 'null' }", &["job.toml:8:", "did you mean `on_invalid`"]),
         ("\"string\"", "{ type = 'string', as = 'double' }", &["job.toml:8:", "only for decimals"]),
         ("(8,2)", "(2,8)", &["job.toml:9:", "decimal(12,2)"]),
-        ("sku =", "price_e2 =", &["job.toml:9:", "both be `price_e2`"]),
+        ("sku =", "price_e2 =", &["job.toml:9:", "stored as `price_e2`"]),
         ("sku =", "__sku =", &["job.toml:8:", "reserves"]),
         ("sku =", "'a,b' =", &["job.toml:8:", "comma"]),
         ("sku =", "skuu =", &["no column `skuu`", "did you mean `sku`"]),
@@ -121,6 +121,8 @@ fn a_ledger_from_a_newer_release_is_refused_by_name() {
     fs::create_dir_all(&folder).unwrap();
     fs::write(folder.join("00000000000000000001.json"), r#"{"format": 99, "anything": []}"#).unwrap();
     scene.run("status", &[]).fails(2, &["ledger format 99", "upgrade"]);
+    fs::write(folder.join("00000000000000000001.json"), r#"{"format": 1}"#).unwrap();
+    scene.run("gc", &[]).fails(2, &["ledger format 1", "new store"]);
 }
 
 #[test]

@@ -40,9 +40,9 @@ fn the_ledger_replays_across_checkpoints_and_refuses_a_run_that_lost_its_lease()
         let record = |number: u64| format!("store/{}/ledger/{number:020}.json", scene.name);
         std::fs::remove_file(scene.path(&record(60))).unwrap();
         assert_eq!(open().await.current(&[chunk]).await.unwrap()[&chunk].number, 70);
-        scene.write(&record(73), r#"{"format": 2, "event": "unheard of"}"#);
+        scene.write(&record(73), r#"{"format": 3, "event": "unheard of"}"#);
     });
-    scene.run("status", &[]).fails(2, &["ledger format 2", "upgrade"]);
+    scene.run("status", &[]).fails(2, &["ledger format 3", "upgrade"]);
 }
 
 #[test]

@@ -16,6 +16,7 @@ mod histories;
 mod jobs;
 mod layers;
 mod leases;
+mod limits;
 mod partitions;
 mod postgres;
 mod repairs;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use polars_arrow::array::Array;
+use polars_arrow::array::{Array, Utf8ViewArray};
 use polars_arrow::datatypes::{ArrowDataType, ArrowSchema, Field, TimeUnit};
 use polars_buffer::Buffer;
 use polars_parquet::read::schema::{SchemaInferenceOptions, parquet_to_arrow_schema_with_options};
@@ -17,7 +17,7 @@ use crate::schema::Type;
 use crate::transform::{Scalar, is_pinnable};
 
 /// A row group is in memory while it is read, though still compressed.
-const MAX_GROUP_BYTES: usize = 2 << 30;
+const MAX_GROUP_BYTES: u64 = 2 << 30;
 
 pub struct Opened {
     file: File,
@@ -76,7 +76,9 @@ impl Opened {
             self.file.read_exact_at(&mut bytes, range.start).map_err(|error| file.unreadable(error))?;
             Ok((column, Buffer::from(bytes), field.clone()))
         };
-        if group.compressed_size() > MAX_GROUP_BYTES {
+        let pinned =
+            self.fields.iter().flatten().filter_map(|field| group.columns_under_root_iter(&field.name)).flatten();
+        if pinned.map(|column| column.compressed_size().unsigned_abs()).fold(0, u64::saturating_add) > MAX_GROUP_BYTES {
             return Err(file.unreadable("a row group is over 2 GiB; write it with smaller ones"));
         }
         let columns =
@@ -84,7 +86,6 @@ impl Opened {
 
         rows.pinner.describe_rows(format!("row # of {}", file.address()));
         rows.pinner.number_next(before as u64 + 1);
-        let frame_rows = frame_rows(group.num_rows(), group.total_byte_size());
         for slice in slices(group) {
             let array = |(column, bytes, field)| match decode(column, bytes, field, slice.clone()) {
                 Ok(array) if array.len() == slice.len() => Ok(array),
@@ -93,7 +94,11 @@ impl Opened {
             };
             let arrays =
                 columns.iter().map(|column| column.clone().map(array).transpose()).collect::<Result<Vec<_>>>()?;
-            even_ranges(0..slice.len(), frame_rows).try_for_each(|range| pin(&arrays, range.collect(), rows))?;
+            let strings = arrays.iter().flatten().filter_map(|array| array.as_any().downcast_ref::<Utf8ViewArray>());
+            let text_bytes =
+                strings.filter(|strings| strings.total_buffer_len() > 0).map(Utf8ViewArray::total_bytes_len).sum();
+            even_ranges(0..slice.len(), frame_rows(slice.len(), text_bytes))
+                .try_for_each(|range| pin(&arrays, range.collect(), rows))?;
         }
         Ok(())
     }

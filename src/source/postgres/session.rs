@@ -52,8 +52,9 @@ impl Session {
 
     fn read_only(&self, snapshot: &str) -> Result<()> {
         // In the job's zone, a query's own time arithmetic gives the same answer on every server.
+        // Compiling the read of a wide table takes longer than the read.
         let settings = format!(
-            "SET LOCAL TimeZone = '{}'; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres",
+            "SET LOCAL TimeZone = '{}'; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres; SET LOCAL jit = off",
             self.zone
         );
         self.batch(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {snapshot} {settings}"))

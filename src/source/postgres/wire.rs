@@ -238,10 +238,34 @@ fn malformed() -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::schema::{Column, Schema};
+    use crate::transform::Window;
 
     fn text(weight: i16, sign: u16, scale: u16, groups: &[u16]) -> String {
         let words = [groups.len() as u16, weight as u16, sign, scale].into_iter().chain(groups.iter().copied());
         numeric(&words.flat_map(u16::to_be_bytes).collect::<Vec<_>>()).unwrap().to_string()
+    }
+
+    #[test]
+    fn no_bytes_make_the_decoder_panic() {
+        use Wire::*;
+        let (mut random, mut pinned) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..20_000 {
+            let wire = [Bool, Int2, Int4, Int8, Float4, Float8, Numeric, Text, Bytes, Date, Timestamp, TimestampTz]
+                [random.usize(..12)];
+            let kind = ["string", "long", "double", "boolean", "decimal(38,9)", "timestamp", "date"][random.usize(..7)];
+            let schema = Schema::timeless(vec![Column::new("v", kind.parse().unwrap())], chrono_tz::Europe::Berlin);
+            let length = [1, 2, 4, 8, 8, 10, 14, 30][random.usize(..8)];
+            let value: Vec<u8> =
+                (0..length).map(|_| [0, 0, 0, 1, 0x7f, 0xff, random.u8(..)][random.usize(..7)]).collect();
+            let mut message = [SIGNATURE, &[0; 9], &[1, 0, 0, 0, length], &value].concat();
+            message.truncate(message.len() - usize::from(random.u8(..) < 20));
+            let (wires, mut pinner) = ([wire], Pinner::new(&schema, Window::All));
+            let mut rows = Rows::new(&wires);
+            let frame = rows.push(&message).and_then(|()| rows.pin(&mut pinner)).and_then(|()| pinner.take_frame());
+            pinned += frame.map_or(0, |frame| frame.height());
+        }
+        assert!((1000..19_000).contains(&pinned), "{pinned}");
     }
 
     #[test]
