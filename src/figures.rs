@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
 
 use crate::part::{NULL_ID, Packed, Part, Values};
 use crate::schema::Kind;
+use crate::threads;
 
 /// The row count, and figures for each field that the target holds.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,19 +86,22 @@ pub struct Digest {
 }
 
 impl Digest {
-    pub fn of(part: &Part) -> Self {
+    pub fn of(part: &Part, threads: usize) -> Self {
         let (loaded, hidden): (Vec<_>, Vec<_>) =
             part.columns.iter().map(Cells::new).partition(|cells| cells.column.field.loaded);
         let total = |rows: &[u64]| rows.iter().fold(0, |sum, row| xxh3_128(&row.to_le_bytes()).wrapping_add(sum));
-        let mut digest = Self::default();
-        for range in part.ranges(Part::CACHED_ROWS) {
+        let digest = |range: Range<usize>| {
             let rows = &mut [0; Part::CACHED_ROWS][..range.len()];
             loaded.iter().for_each(|cells| cells.add_to(rows, range.clone()));
             let loaded = total(rows);
             hidden.iter().for_each(|cells| cells.add_to(rows, range.clone()));
-            digest.add(Self { loaded, stored: if hidden.is_empty() { loaded } else { total(rows) } });
-        }
-        digest
+            Self { loaded, stored: if hidden.is_empty() { loaded } else { total(rows) } }
+        };
+        let mut whole = Self::default();
+        threads::map(threads, part.ranges(Part::CACHED_ROWS).collect(), digest)
+            .into_iter()
+            .for_each(|one| whole.add(one));
+        whole
     }
 
     pub fn add(&mut self, other: Self) {

@@ -32,3 +32,17 @@ impl<T> Queue<T> {
         self.0.lock().expect("no holder panics").next()
     }
 }
+
+/// Applies `work` to each item, on up to so many threads, and gives the results in order.
+pub fn map<T: Send, U: Send>(threads: usize, items: Vec<T>, work: impl Fn(T) -> U + Sync) -> Vec<U> {
+    let (helpers, items) =
+        (threads.min(items.len()).saturating_sub(1), Queue::new(items.into_iter().enumerate().collect()));
+    let share = || Vec::from_iter(std::iter::from_fn(|| items.next()).map(|(number, item)| (number, work(item))));
+    let mut results = thread::scope(|scope| {
+        let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(share)).collect();
+        let own = share();
+        Vec::from_iter(helpers.into_iter().flat_map(|helper| helper.join().expect("a thread panicked")).chain(own))
+    });
+    results.sort_by_key(|&(number, _)| number);
+    results.into_iter().map(|(_, result)| result).collect()
+}

@@ -40,18 +40,17 @@ def run_all(rows: int, repeats: int) -> None:
         config = services.folder_config(f"{folder}/store", f"{URL}?ssl-mode=disabled")
         job, hour = quotes.job(datasource), ["--interval", services.HOUR]
         ingest(job, [*hour, "--engine", "direct"], [("loaded", rows)], config)
-        ours = min(
-            (ingest(job, hour, [("unchanged", rows)], config) for _ in range(repeats)), key=lambda run: run.staging
-        )
-        theirs = []
+        runs, theirs = [], []
         ways: list[dict[str, Any]] = [{}, {"partition_on": "quote_id", "partition_num": 2}]
         for partitions in ways * repeats:
+            runs.append(ingest(job, hour, [("unchanged", rows)], config))
             settle()
             started = time.monotonic()
             table = connectorx.read_sql(URL, "SELECT * FROM quotes", return_type="arrow", **partitions)
             pyarrow.parquet.write_table(table, f"{folder}/quotes.parquet")
             theirs.append(time.monotonic() - started)
             del table
+    ours = min(runs, key=lambda run: run.staging)
     lines = [
         ["ConnectorX, the better of one partition and two", f"{min(theirs):.1f} s", "", "", ""],
         ["segmill", f"{ours.staging:.1f} s", f"{min(theirs) / ours.staging:.2f}×", *ours.usage()],

@@ -39,16 +39,21 @@ def group_job(datasource: str, by: list[str]) -> str:
 
 
 def groups(repeats: int) -> None:
+    """Both write Parquet to a folder."""
     table = []
     for name, by in GROUPINGS.items():
         datasource, job = fresh(group_job("groups", by), "groups")
-        ours = best_stage(job, HOUR, repeats)
         start, end = services.HOUR.split("/")
         query = f"""
             SELECT epoch_ms(quoted_at) // 3600000, {", ".join([*by, *METRICS.values()])} FROM pg.quotes
             WHERE quoted_at >= '{start}' AND quoted_at < '{end}' GROUP BY ALL"""
         with tempfile.TemporaryDirectory() as folder:
-            theirs = [duckdb_seconds(f"COPY ({query}) TO '{folder}/groups.parquet'") for _ in range(repeats + 1)]
+            config, runs, theirs = services.folder_config(f"{folder}/store"), [], []
+            ingest(job, [*HOUR, "--engine", "direct"], None, config)
+            for _ in range(repeats + 1):
+                theirs.append(duckdb_seconds(f"COPY ({query}) TO '{folder}/groups.parquet'"))
+                runs.append(ingest(job, HOUR, None, config))
+        ours = min(runs, key=lambda run: run.staging)
         ratio = min(theirs) / ours.staging
         table.append([name, f"{min(theirs):.2f} s", f"{ours.staging:.2f} s", f"{ratio:.2f}×", *ours.usage()])
         services.drop(datasource)

@@ -300,6 +300,17 @@ impl Job {
         self.sources.first().map_or(Layout::Plain, Source::layout)
     }
 
+    /// Whether nothing depends on a row's time but which chunk it is in.
+    pub fn needs_only_chunks(&self) -> bool {
+        let ignores_time = |group: &Group| {
+            group.every.is_none() && group.arguments.as_ref().is_none_or(|(_, used)| !used.contains(&0))
+        };
+        self.pinned.has_time
+            && self.key.is_empty()
+            && self.transform.is_none()
+            && self.group.as_ref().is_some_and(ignores_time)
+    }
+
     pub fn has_op(&self) -> bool {
         self.sources.iter().any(|source| source.op.is_some())
     }

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, Hasher};
 use std::hint::{black_box, select_unpredictable};
 use std::ops::Range;
 
-use foldhash::quality::RandomState;
+use foldhash::fast::RandomState;
 use polars_arrow::array::{Array, PrimitiveArray, Utf8ViewArray, View};
 
 use super::aggregate::{Aggregate, Values, combine};

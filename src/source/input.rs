@@ -35,6 +35,8 @@ pub struct Request<'a> {
     pub hooks: Hooks,
     /// The share to read, if the database may pick it out. Each has a hash of its own, so only a sole source may.
     pub share: Option<Share>,
+    /// A time that may stand for every row's, which a database then need not send.
+    pub any_time: Option<i64>,
 }
 
 /// Statements that together give every row once, and connections that all see the same data.
@@ -64,7 +66,14 @@ impl Input {
     /// Reads no rows yet. For a database, it takes the snapshot and checks the columns.
     pub fn open(job: &Job, source: &Source, scope: Scope) -> Result<Self> {
         let share = job.share.filter(|share| share.count > 1);
-        let request = Request { share: share.filter(|_| job.sources.len() == 1), ..Request::new(source, scope) };
+        let any_time = match scope {
+            Scope::Chunks([chunk]) if job.needs_only_chunks() && share.is_none() && Interval::ALL.covers(*chunk) => {
+                Some(chunk.start)
+            }
+            _ => None,
+        };
+        let request =
+            Request { share: share.filter(|_| job.sources.len() == 1), any_time, ..Request::new(source, scope) };
         let work = match &source.origin {
             Origin::Files(files) => Work::Files(Box::new(files::Queue::open(files, job, &request)?)),
             Origin::Sql(sql) => Work::Sql(match &sql.database {
@@ -164,7 +173,7 @@ impl<'a> Request<'a> {
         let op = source.op.as_ref().map(|name| Column::new(name, Type::Op));
         let columns = filter.into_iter().chain(pinned.columns.iter().cloned()).chain(op).collect();
         let schema = Schema::new(columns, pinned.zone, pinned.has_time);
-        Self { schema, pinned, changed_at, scope, hooks: Hooks::new(source, scope.span()), share: None }
+        Self { schema, pinned, changed_at, scope, hooks: Hooks::new(source, scope.span()), share: None, any_time: None }
     }
 
     pub fn window(&self) -> Window {

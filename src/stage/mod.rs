@@ -117,9 +117,13 @@ impl<'a> Stager<'a> {
     }
 
     fn write(&self, chunk: Interval, rows: PartBuilder) -> Result<()> {
-        let (part, slices) = rows.finish_in_files(self.settings.file_rows);
-        let files = slices.into_iter().map(|rows| self.write_file(chunk, &part, rows)).collect::<Result<_>>()?;
-        let (figures, digest) = (Figures::of(&part), Digest::of(&part));
+        // A lone reader's last part would otherwise leave the other cores idle.
+        let threads = if rows.rows() < LEAST_ROWS_ALONE { 1 } else { threads::count() / self.settings.readers };
+        let (part, slices) = rows.finish_in_files(self.settings.file_rows, threads);
+        let (figures, digest) = (Figures::of(&part), Digest::of(&part, threads));
+        let files = threads::map(threads, slices, |rows| self.write_file(chunk, &part, rows))
+            .into_iter()
+            .collect::<Result<_>>()?;
         self.staged
             .lock()
             .expect("no holder panics")

@@ -10,6 +10,7 @@ use super::dictionary::Dictionary;
 use super::stored::{Stored, StoredColumn};
 use crate::part::{Ints, NULL_ID, Packed, Part, even_ranges};
 use crate::schema::{Field, Kind};
+use crate::threads;
 
 /// A sort key packs a row's group, time and number, which leaves the time 36 bits: two years of milliseconds.
 const ROW_BITS: u32 = 23;
@@ -116,15 +117,18 @@ impl<'a> PartBuilder<'a> {
     }
 
     pub fn finish(self) -> Part {
-        self.finish_in_files(usize::MAX).0
+        self.finish_in_files(usize::MAX, 1).0
     }
 
     /// Also gives the rows of each file, of about `file_rows` at most. Each file is in order of time, but not the whole.
-    pub fn finish_in_files(self, file_rows: usize) -> (Part, Vec<Range<usize>>) {
+    pub fn finish_in_files(self, file_rows: usize, threads: usize) -> (Part, Vec<Range<usize>>) {
         let (groups, sizes) = self.groups(self.rows().div_ceil(file_rows));
         let order = self.time_order(&groups);
         let ranges = sizes.into_iter().scan(0, |start, size| Some(std::mem::replace(start, *start + size)..*start));
-        (self.pack(order), ranges.flat_map(|rows| even_ranges(rows, file_rows.saturating_add(file_rows / 8))).collect())
+        (
+            self.pack(order, threads),
+            ranges.flat_map(|rows| even_ranges(rows, file_rows.saturating_add(file_rows / 8))).collect(),
+        )
     }
 
     /// Each row's group, and each group's size. Druid's indexer pays for every distinct string in each batch of rows, so
@@ -148,10 +152,10 @@ impl<'a> PartBuilder<'a> {
     pub fn finish_unsorted(mut self) -> Part {
         // A copy has no spare room, which the allocator may have made of pages that are in use already.
         self.columns.iter_mut().for_each(|column| column.ints = column.ints.clone());
-        self.pack(None)
+        self.pack(None, 1)
     }
 
-    fn pack(self, order: Option<Vec<u32>>) -> Part {
+    fn pack(self, order: Option<Vec<u32>>, threads: usize) -> Part {
         let rows = self.rows();
         let is_needed = |(field, column): &(&Field, Collected)| field.loaded || column.validity.unset_bits() < rows;
         let pack = |(field, Collected { mut ints, validity, dictionary }): (&Field, Collected)| {
@@ -163,7 +167,7 @@ impl<'a> PartBuilder<'a> {
             }
             Packed { field: field.clone(), ints, validity, dictionary: dictionary.unwrap_or_default().finish() }
         };
-        Part { columns: self.fields.iter().zip(self.columns).filter(is_needed).map(pack).collect() }
+        Part { columns: threads::map(threads, self.fields.iter().zip(self.columns).filter(is_needed).collect(), pack) }
     }
 
     /// The rows in order of group, if they have any, and then of time; unless they are in it already.

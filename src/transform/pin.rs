@@ -56,6 +56,7 @@ pub struct Pinner<'a> {
     /// The first row of the frame that fails the run, and why. It is reported once the rest of the row is known.
     fault: Option<(usize, String)>,
     tally: Tally,
+    is_time_unread: bool,
 }
 
 enum Builder {
@@ -86,6 +87,7 @@ impl<'a> Pinner<'a> {
             place: "row # of the read".to_owned(),
             fault: None,
             tally: Tally::default(),
+            is_time_unread: false,
         }
     }
 
@@ -200,6 +202,13 @@ impl<'a> Pinner<'a> {
         self.offered += rows as u64;
     }
 
+    /// Counts in rows whose own times were not read, under one that stands for them all.
+    pub fn admit_at(&mut self, millis: i64, rows: usize) {
+        self.admit_unseen(rows);
+        self.extend(0, std::iter::repeat_n(Scalar::Instant(millis * 1000), rows));
+        self.is_time_unread = true;
+    }
+
     #[cold]
     fn refuse_time(&mut self, message: String) {
         self.fault.get_or_insert((self.numbers.len(), message));
@@ -288,7 +297,10 @@ impl<'a> Pinner<'a> {
             Some((row, message)) => {
                 let (cause, remedy) = message.split_once('\n').unwrap_or((&message, "Fix the value in the source"));
                 let place = self.place.replacen('#', &numbers[row].to_string(), 1);
-                Err(Error::data(format!("{cause}\nThis is {place}: {}\n{remedy}.", show(&frame, row, self.schema))))
+                Err(Error::data(format!(
+                    "{cause}\nThis is {place}: {}\n{remedy}.",
+                    show(&frame, usize::from(self.is_time_unread), row, self.schema)
+                )))
             }
         }
     }
@@ -348,9 +360,9 @@ fn complaint(column: &Column, value: &Scalar, why: Invalid) -> String {
 }
 
 /// Enough of a row to find it in the source.
-fn show(frame: &DataFrame, row: usize, schema: &Schema) -> String {
+fn show(frame: &DataFrame, first_column: usize, row: usize, schema: &Schema) -> String {
     let ops = schema.columns.iter().filter(|column| column.pinned == Type::Op).count();
-    let cells = frame.columns()[..frame.width() - ops].iter().filter_map(|column| {
+    let cells = frame.columns()[first_column..frame.width() - ops].iter().filter_map(|column| {
         let shown = match column.get(row).ok()? {
             polars::AnyValue::Null => return None,
             polars::AnyValue::Datetime(micros, ..) | polars::AnyValue::DatetimeOwned(micros, ..) => {

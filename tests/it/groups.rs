@@ -117,3 +117,19 @@ fn a_job_that_cannot_be_right_is_refused_before_any_row_is_read() {
         Scene::new(&format!("{head}\n{PRICES_JOB}{tail}")).ingest(HOUR, &[]).fails(2, &[why]);
     }
 }
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_chunks_groups_are_the_same_when_its_times_are_not_read() {
+    let job = PRICES_JOB.replace("\"lite\"", "'pg'") + "[group]\nby = 'sku'\nmetrics = { total = 'sum(price)' }";
+    let scene = Scene::new(&job).with_postgres().into_table();
+    scene.pg("CREATE TABLE prices (at timestamptz NOT NULL, sku text, price numeric);
+              INSERT INTO prices VALUES ('2026-03-01 09:59:59.999999', 'tea', 1), ('2026-03-01 10:00', 'tea', 2),
+                                        ('2026-03-01 10:59:59.999999', 'tea', 4), ('2026-03-01 11:00', NULL, 8)");
+    assert!(scene.ingest(HOUR, &["--dry-run"]).json["sql"][0].as_str().unwrap().starts_with("COPY (SELECT \"sku\""));
+    scene.ingest(HOUR, &[]).ends(&["loaded"]);
+    assert_eq!(scene.pg_lines("TABLE {name}"), ["2026-03-01 10:00:00+00|tea|6.00"]);
+    scene.ingest("2026-03-01T09/PT3H", &[]).ends(&["loaded", "unchanged", "loaded"]);
+    scene.pg("UPDATE prices SET price = 4.001 WHERE price = 4");
+    scene.ingest(HOUR, &[]).fails(3, &["`price`", "of the read: sku = "]);
+}

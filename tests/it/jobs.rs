@@ -30,7 +30,7 @@ fn a_mistake_in_a_job_names_its_line_and_the_fix() {
         ("\"string\"", "{ type = 'string', as = 'double' }", &["job.toml:8:", "only for decimals"]),
         ("(8,2)", "(2,8)", &["job.toml:9:", "decimal(12,2)"]),
         ("sku =", "price_e2 =", &["job.toml:9:", "stored as `price_e2`"]),
-        ("sku =", "__sku =", &["job.toml:8:", "reserves"]),
+        ("sku =", "__sku =", &["job.toml:8:", "reserved"]),
         ("sku =", "'a,b' =", &["job.toml:8:", "comma"]),
         ("sku =", "skuu =", &["no column `skuu`", "did you mean `sku`"]),
         ("\"prices\"", "\"prizes\"", &["no such table: prizes"]),

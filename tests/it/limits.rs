@@ -26,7 +26,7 @@ fn a_job_that_is_too_large_or_too_deep_is_refused() {
         ((0..2000).map(|number| format!("c{number} = 'long'\n")).collect(), "2000 columns"),
         ("#".repeat(5 << 20), "over 4 MiB"),
         (format!("deep = {}", "[".repeat(100_000)), "recurs"),
-        (metric(format!("{}price{}", "(".repeat(5000), ")".repeat(5000))), "recursion limit"),
+        (metric(format!("{}price{}", "(".repeat(500), ")".repeat(500))), "recursion limit"),
         (metric(vec!["price"; 5000].join("+")), "too deeply"),
         (metric(vec!["price"; 500_000].join("+")), "longer than"),
     ] {

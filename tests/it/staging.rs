@@ -110,7 +110,7 @@ fn files_read_back_as_they_were_staged_however_they_are_cut() {
                     matches!(part.columns[0].unpack(0..part.rows()), Values::Long(times) if times.values().is_sorted())
                 );
                 figures.add(Figures::of(&part));
-                digest.add(Digest::of(&part));
+                digest.add(Digest::of(&part, 2));
             }
             assert_eq!((&figures, digest), (&staged.figures, staged.digest));
         }
@@ -198,7 +198,7 @@ fn files_for_the_indexer_are_each_in_order_of_time_and_share_out_the_strings() {
         stage::read(&uploads, &cut, file, &cut.fields, &mut keep).unwrap();
         let part = stage::read_part(&uploads, &cut, file).unwrap();
         assert!(times.is_sorted() && part.columns[1].dictionary.len() == 4001);
-        digest.add(Digest::of(&part));
+        digest.add(Digest::of(&part, 2));
     }
     assert_eq!(digest, whole.digest);
 }

@@ -1,7 +1,5 @@
 //! What MySQL's values and types mean.
 
-use std::hint::select_unpredictable;
-
 use chrono::NaiveDate;
 use mysql_async::consts::{ColumnFlags, ColumnType::*};
 use mysql_async::{Column, Row, Value};
@@ -78,17 +76,36 @@ pub fn is_zero_date(value: &Value) -> bool {
 /// The server sends a decimal as its digits.
 #[inline(always)]
 fn decimal(text: &[u8]) -> Scalar<'static> {
+    // Most prices are short and positive, and take no branch on their bytes.
+    if let (Some(head), Some(tail), ..=8) = (text.first_chunk::<4>(), text.last_chunk::<4>(), text.len())
+        && head[0] != b'-'
+    {
+        let word =
+            u64::from(u32::from_le_bytes(*head)) << (8 * (8 - text.len())) | u64::from(u32::from_le_bytes(*tail)) << 32;
+        return short_decimal(word);
+    }
     if text.len() > 18 {
         return Scalar::LongDecimal(String::from_utf8_lossy(text).into());
     }
-    // How many digits are whole cannot be foreseen, so nothing branches on a byte.
-    let (mut units, mut point) = (0, text.len());
-    for (at, &byte) in text.iter().enumerate() {
-        units = select_unpredictable(byte >= b'0', units * 10 + i64::from(byte % 16), units);
-        point = select_unpredictable(byte == b'.', at + 1, point);
-    }
-    let scale = (text.len() - point) as u32;
+    let units =
+        text.iter().filter(|byte| byte.is_ascii_digit()).fold(0, |units, digit| units * 10 + i64::from(digit - b'0'));
+    let scale = text.iter().rev().position(|&byte| byte == b'.').unwrap_or(0) as u32;
     Scalar::Decimal { units: if text.starts_with(b"-") { -units } else { units }.into(), scale }
+}
+
+/// The word has the characters, the last one highest, after any zero bytes.
+#[inline(always)]
+fn short_decimal(word: u64) -> Scalar<'static> {
+    const ONES: u64 = 0x0101_0101_0101_0101;
+    // Of these characters, only the point has bit 5 without bit 4.
+    let point = (word >> 5) & !(word >> 4) & ONES;
+    let (digits, scale) = match point {
+        0 => (word, 0),
+        _ => ((word & (point - 1)) << 8 | word & !((point << 8).wrapping_sub(1)), point.leading_zeros() / 8),
+    };
+    let pairs = (digits & (ONES * 0x0f)).wrapping_mul(10 << 8 | 1) >> 8 & 0x00ff_00ff_00ff_00ff;
+    let fours = pairs.wrapping_mul(100 << 16 | 1) >> 16 & 0x0000_ffff_0000_ffff;
+    Scalar::Decimal { units: (fours.wrapping_mul(10_000 << 32 | 1) >> 32).into(), scale }
 }
 
 pub fn bytes(row: &Row) -> usize {
@@ -116,5 +133,23 @@ pub fn declared_type(column: &Column) -> Type {
         MYSQL_TYPE_TIMESTAMP | MYSQL_TYPE_DATETIME => Type::Timestamp,
         MYSQL_TYPE_DATE => Type::Date,
         _ => Type::String,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn decimals_of_every_length_keep_their_digits() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let (bound, scale) = (10i128.pow(random.u32(1..12)), random.u32(..7));
+            let units = random.i128(-bound / 4..bound);
+            assert_eq!(
+                decimal(crate::transform::decimal_text(units, scale).as_bytes()),
+                Scalar::Decimal { units, scale }
+            );
+        }
     }
 }

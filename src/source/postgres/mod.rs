@@ -23,6 +23,7 @@ const SNAPSHOT_TRIES: u32 = 3;
 struct Reader {
     session: Session,
     wires: Vec<Wire>,
+    any_time: Option<i64>,
 }
 
 pub fn open(database: &Server, source: &Sql, request: &Request) -> Result<Opened> {
@@ -50,7 +51,12 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
         // Fewer readers are slower but no less right, so a server with no room for more is no failure.
         sessions.extend((1..wanted).map_while(|_| Session::join(database, request.schema.zone, &snapshot).ok()));
     }
-    let reader = |session| Box::new(Reader { session, wires: plan.wires.clone() }) as Box<dyn Connection>;
+    if plan.is_wide {
+        sessions.iter().try_for_each(|session| session.batch("SET LOCAL jit = off"))?;
+    }
+    let reader = |session| {
+        Box::new(Reader { session, wires: plan.wires.clone(), any_time: plan.any_time }) as Box<dyn Connection>
+    };
     Ok(Opened {
         settled_until,
         connections: sessions.into_iter().map(reader).collect(),
@@ -61,9 +67,9 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
 
 impl Connection for Reader {
     fn read(&mut self, sql: &str, pinner: &mut Pinner, sink: Sink) -> Result<()> {
-        let Self { session, wires } = self;
+        let Self { session, wires, any_time } = self;
         let mut messages = std::pin::pin!(session.run(session.client.copy_out(sql)).map_err(failure)?);
-        let mut rows = Rows::new(wires);
+        let mut rows = Rows::new(wires, *any_time);
         // The sink may block, so it is called outside the session's runtime.
         let mut has_ended = false;
         while !has_ended {

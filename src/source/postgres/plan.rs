@@ -14,11 +14,16 @@ use crate::transform::{Cell, Window};
 
 /// A table under 8 MiB is read before another connection could help.
 const LEAST_PAGES_TO_SPLIT: i64 = 1024;
+const MOST_COLUMNS_TO_COMPILE: usize = 50;
 
 pub struct Plan {
     pub statements: Vec<Statement>,
     pub wires: Vec<Wire>,
+    /// If there is one, the time column is not sent.
+    pub any_time: Option<i64>,
     pub is_shared_out: bool,
+    /// Whether compiling the read would take longer than the read.
+    pub is_wide: bool,
 }
 
 pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers: usize) -> Result<Plan> {
@@ -83,6 +88,10 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
         format!("(hash_array_extended(ARRAY[{}], 1) & 2147483647) % {count} = {number}", selected[column])
     }));
     let shares: Vec<Option<&String>> = if shares.is_empty() { vec![None] } else { shares.iter().map(Some).collect() };
+    // The filter must be exact, and no row without a time be left to count.
+    let is_exact = matches!((wires[0], request.schema.columns[0].pinned), (Wire::TimestampTz, Type::Timestamp));
+    let any_time = request.any_time.filter(|_| is_exact && table.time_not_null && wires.len() > 1);
+    let selected = &selected[usize::from(any_time.is_some())..];
     let select = |from: &str, conditions: &[String]| {
         let filter = if conditions.is_empty() { String::new() } else { format!(" WHERE {}", conditions.join(" AND ")) };
         format!("SELECT {} FROM {from}{filter}", selected.join(", "))
@@ -94,7 +103,13 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
     let statements = sources.iter().flat_map(|source| shares.iter().map(|&share| statement(source, share))).collect();
     // This locks every partition that the read needs.
     client.batch_execute(&format!("EXPLAIN {}", select(from, &conditions(1)))).await.map_err(failure)?;
-    Ok(Plan { statements, wires, is_shared_out: own_share.is_some() })
+    Ok(Plan {
+        statements,
+        wires,
+        any_time,
+        is_shared_out: own_share.is_some(),
+        is_wide: names.len() > MOST_COLUMNS_TO_COMPILE,
+    })
 }
 
 /// What `{{start}}` and `{{end}}` become.

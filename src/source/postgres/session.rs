@@ -52,9 +52,8 @@ impl Session {
 
     fn read_only(&self, snapshot: &str) -> Result<()> {
         // In the job's zone, a query's own time arithmetic gives the same answer on every server.
-        // Compiling the read of a wide table takes longer than the read.
         let settings = format!(
-            "SET LOCAL TimeZone = '{}'; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres; SET LOCAL jit = off",
+            "SET LOCAL TimeZone = '{}'; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres",
             self.zone
         );
         self.batch(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {snapshot} {settings}"))
@@ -65,7 +64,7 @@ impl Session {
         self.batch(&format!("SET TimeZone = '{}'", self.zone)).and_then(|()| self.batch(sql))
     }
 
-    fn batch(&self, sql: &str) -> Result<()> {
+    pub fn batch(&self, sql: &str) -> Result<()> {
         self.run(self.client.batch_execute(sql)).map_err(failure)
     }
 

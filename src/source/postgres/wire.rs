@@ -117,6 +117,8 @@ fn long_numeric(groups: &[[u8; 2]], weight: i32, negative: bool) -> Scalar<'stat
 /// The raw rows of one frame.
 pub struct Rows<'a> {
     wires: &'a [Wire],
+    /// Stands in for the first column, which is then not sent.
+    any_time: Option<i64>,
     bytes: Vec<u8>,
     /// Where each row's next field starts.
     cursors: Vec<usize>,
@@ -125,8 +127,8 @@ pub struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    pub fn new(wires: &'a [Wire]) -> Self {
-        Self { wires, bytes: Vec::new(), cursors: Vec::new(), saw_header: false, saw_trailer: false }
+    pub fn new(wires: &'a [Wire], any_time: Option<i64>) -> Self {
+        Self { wires, any_time, bytes: Vec::new(), cursors: Vec::new(), saw_header: false, saw_trailer: false }
     }
 
     /// The protocol promises one row in each message. The first has the header too, and the trailer comes last.
@@ -141,7 +143,10 @@ impl<'a> Rows<'a> {
             }
             match message.split_first_chunk() {
                 Some(([0xff, 0xff], [])) => self.saw_trailer = true,
-                Some((count, fields)) if usize::from(u16::from_be_bytes(*count)) == self.wires.len() => {
+                Some((count, fields))
+                    if usize::from(u16::from_be_bytes(*count))
+                        == self.wires.len() - usize::from(self.any_time.is_some()) =>
+                {
                     self.cursors.push(fields.as_ptr().addr() - self.bytes.as_ptr().addr());
                 }
                 _ if message.is_empty() => {}
@@ -162,11 +167,12 @@ impl<'a> Rows<'a> {
     /// Moves the rows into the pinner.
     pub fn pin(&mut self, pinner: &mut Pinner) -> Result<()> {
         let (bytes, cursors, mut broken) = (self.bytes.as_slice(), &mut self.cursors, false);
-        match self.wires[0] {
-            Wire::TimestampTz => {
+        match (self.any_time, self.wires[0]) {
+            (Some(millis), _) => pinner.admit_at(millis, cursors.len()),
+            (_, Wire::TimestampTz) => {
                 cursors.retain_mut(|cursor| pinner.admit(&field(bytes, cursor, Wire::TimestampTz, &mut broken)))
             }
-            other => cursors.retain_mut(|cursor| pinner.admit(&field(bytes, cursor, other, &mut broken))),
+            (_, other) => cursors.retain_mut(|cursor| pinner.admit(&field(bytes, cursor, other, &mut broken))),
         }
         for (column, &wire) in self.wires.iter().enumerate().skip(1) {
             // Naming the common types makes a loop of its own for each, with no choice left inside it.
@@ -261,7 +267,7 @@ mod tests {
             let mut message = [SIGNATURE, &[0; 9], &[1, 0, 0, 0, length], &value].concat();
             message.truncate(message.len() - usize::from(random.u8(..) < 20));
             let (wires, mut pinner) = ([wire], Pinner::new(&schema, Window::All));
-            let mut rows = Rows::new(&wires);
+            let mut rows = Rows::new(&wires, None);
             let frame = rows.push(&message).and_then(|()| rows.pin(&mut pinner)).and_then(|()| pinner.take_frame());
             pinned += frame.map_or(0, |frame| frame.height());
         }
