@@ -118,9 +118,13 @@ impl<'a> Pinner<'a> {
     #[inline(always)]
     pub fn admit(&mut self, value: &Scalar) -> bool {
         // Nearly every row is of this kind.
-        if let (&Scalar::Instant(micros), Window::Filter(window) | Window::Promised(window), Builder::Long(times)) =
-            (value, self.window, &mut self.builders[0])
+        if let (
+            &Scalar::Instant(micros) | &Scalar::Local(micros),
+            Window::Filter(window) | Window::Promised(window),
+            Builder::Long(times),
+        ) = (value, self.window, &mut self.builders[0])
             && self.schema.has_time
+            && (self.schema.zone == chrono_tz::UTC || matches!(value, Scalar::Instant(_)))
             && window.within(Interval::ALL).holds(micros.div_euclid(1000))
         {
             times.push(Some(micros));

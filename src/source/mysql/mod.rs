@@ -13,7 +13,7 @@ use super::{Batch, Connection, Described, Opened, Request, Sink, Statement, sql}
 use crate::error::{Error, Result};
 use crate::job::{Relation, Server, Sql};
 use crate::schema::TimeFormat;
-use crate::transform::{Pinner, Window};
+use crate::transform::{Pinner, Scalar, Window};
 pub use session::Session;
 use session::failure;
 use values::{Meaning, declared_type, is_zero_date, scalar};
@@ -160,35 +160,30 @@ impl Connection for Reader {
                 Ok(false)
             };
             has_ended = runtime.block_on(fill).map_err(failure)?;
-            let mut wanted = (0..rows.len()).collect();
+            let mut wanted = Vec::from_iter(0..rows.len());
             for (position, column) in columns.iter().enumerate() {
+                let (meaning, value) =
+                    (Meaning::of(column), |&row: &usize| rows[row].as_ref(position).unwrap_or(&Value::NULL));
                 // Naming the common meanings makes a loop of its own for each, with no choice left inside it.
-                macro_rules! take {
-                    ($meaning:expr) => {
-                        pinner.take_values(
-                            position,
-                            &mut wanted,
-                            #[inline(always)]
-                            |row| Some(scalar(rows[row].as_ref(position)?, $meaning)),
-                        )
+                macro_rules! extend {
+                    ($convert:expr) => {
+                        pinner.extend(position, wanted.iter().map(value).map($convert))
                     };
                 }
-                match Meaning::of(column) {
-                    meaning if self.has_time && position == 0 => pinner.take_values(position, &mut wanted, |row| {
-                        rows[row].as_ref(0).filter(|value| !is_zero_date(value)).map(|value| scalar(value, meaning))
+                match meaning {
+                    _ if position == 0 => wanted.retain(|row| match value(row) {
+                        value if self.has_time && is_zero_date(value) => pinner.admit(&Scalar::Null),
+                        value => pinner.admit(&scalar(value, meaning)),
                     }),
-                    Meaning::Text if position > 0 => {
-                        let text = |&row: &usize| {
-                            if let Some(Value::Bytes(text)) = rows[row].as_ref(position) {
-                                Some(&text[..])
-                            } else {
-                                None
-                            }
-                        };
-                        pinner.extend_text(position, &wanted.iter().map(text).collect::<Vec<_>>());
+                    Meaning::Text => {
+                        pinner.extend_text(position, &Vec::from_iter(wanted.iter().map(value).map(values::text)))
                     }
-                    Meaning::Decimal => take!(Meaning::Decimal),
-                    other => take!(other),
+                    Meaning::Decimal => extend!(values::of_decimals),
+                    Meaning::Signed => extend!(values::of_signed),
+                    _ => extend!(
+                        #[inline(always)]
+                        |value| scalar(value, meaning)
+                    ),
                 }
             }
             taken += rows.len();

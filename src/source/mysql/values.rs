@@ -9,12 +9,13 @@ use crate::transform::Scalar;
 
 const BINARY_CHARACTER_SET: u16 = 63;
 
-/// What the driver's bytes or dates stand for in a column.
+/// What the driver's values stand for in a column.
 #[derive(Clone, Copy)]
 pub enum Meaning {
     Text,
     Bytes,
     Decimal,
+    Signed,
     Bits,
     Day,
     Instant,
@@ -25,6 +26,9 @@ impl Meaning {
     pub fn of(column: &Column) -> Self {
         match column.column_type() {
             MYSQL_TYPE_NEWDECIMAL | MYSQL_TYPE_DECIMAL => Self::Decimal,
+            MYSQL_TYPE_LONG | MYSQL_TYPE_LONGLONG if !column.flags().contains(ColumnFlags::UNSIGNED_FLAG) => {
+                Self::Signed
+            }
             MYSQL_TYPE_BIT => Self::Bits,
             MYSQL_TYPE_DATE => Self::Day,
             MYSQL_TYPE_TIMESTAMP => Self::Instant,
@@ -53,12 +57,13 @@ pub fn scalar(value: &Value, meaning: Meaning) -> Scalar<'_> {
         },
         Value::Date(year, month, day, hour, minute, second, micros) => {
             let date = NaiveDate::from_ymd_opt(year.into(), month.into(), day.into()).filter(|_| year > 0);
-            let time = date.and_then(|date| date.and_hms_micro_opt(hour.into(), minute.into(), second.into(), micros));
-            match (time, meaning) {
+            let seconds = (i64::from(hour) * 60 + i64::from(minute)) * 60 + i64::from(second);
+            let micros = |days: i32| (i64::from(days) * 86_400 + seconds) * 1_000_000 + i64::from(micros);
+            match (date.map(|date| date.to_epoch_days()), meaning) {
                 (None, _) => Scalar::Unusable { shown: "a zero date", why: "no calendar has such a day" },
-                (Some(time), Meaning::Day) => Scalar::Date(time.date().to_epoch_days()),
-                (Some(time), Meaning::Instant) => Scalar::Instant(time.and_utc().timestamp_micros()),
-                (Some(time), _) => Scalar::Local(time.and_utc().timestamp_micros()),
+                (Some(days), Meaning::Day) => Scalar::Date(days),
+                (Some(days), Meaning::Instant) => Scalar::Instant(micros(days)),
+                (Some(days), _) => Scalar::Local(micros(days)),
             }
         }
         // As PostgreSQL writes a time of day. Nothing but a string can take it.
@@ -67,6 +72,22 @@ pub fn scalar(value: &Value, meaning: Meaning) -> Scalar<'_> {
             Scalar::LongDecimal(format!("{sign}{hours:02}:{minutes:02}:{seconds:02}.{micros:06}").into())
         }
     }
+}
+
+/// These three take the values of a column with that meaning, each of which is of one kind or null.
+#[inline(always)]
+pub fn text(value: &Value) -> Option<&[u8]> {
+    if let Value::Bytes(text) = value { Some(text) } else { None }
+}
+
+#[inline(always)]
+pub fn of_decimals(value: &Value) -> Scalar<'static> {
+    if let Value::Bytes(text) = value { decimal(text) } else { Scalar::Null }
+}
+
+#[inline(always)]
+pub fn of_signed(value: &Value) -> Scalar<'static> {
+    if let Value::Int(int) = value { Scalar::Int(*int) } else { Scalar::Null }
 }
 
 pub fn is_zero_date(value: &Value) -> bool {
