@@ -177,6 +177,10 @@ fn what_a_load_would_destroy_beside_its_own_rows_is_refused() {
     let clustered = Scene::sample("price_list").with_postgres().into_table();
     clustered.pg("CREATE VIEW {name}_joined AS SELECT 1");
     clustered.ingest(HOUR, &[]).fails(2, &["needs that name"]);
+    clustered.pg("DROP VIEW {name}_joined; CREATE TABLE {name}_groups_all AS SELECT 'mine'");
+    clustered.pg_sample("price_list.sql", &[(":skus", "1"), (":noise", "0")]);
+    clustered.ingest(HOUR, &[]).fails(2, &["needs that name"]);
+    assert_eq!(clustered.pg_lines("TABLE {name}_groups_all"), ["mine"]);
 }
 
 #[test]

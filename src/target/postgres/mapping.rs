@@ -9,6 +9,7 @@ use super::{Link, Table};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::job::{GROUP_KEY, MEMBER_COUNT};
+use crate::postgres::text;
 use crate::schema::quote;
 use crate::transform::Stored;
 
@@ -43,13 +44,18 @@ impl Table<'_> {
         if link.value(&format!("SELECT EXISTS {new}")).await? == "f" {
             return Ok(None);
         }
-        let (shadow, old) = (self.shadow(&mapping, Interval::ETERNITY), mapping.with_suffix("_all"));
+        let shadow = self.shadow(&mapping, Interval::ETERNITY);
         link.run(&format!("CREATE TABLE {shadow} (LIKE {name} INCLUDING ALL)")).await?;
         link.run(&follow(link, &mapping, &shadow, FOLLOW_ACCESS).await?.join("; ")).await?;
         link.copy_frozen(&format!("TABLE {name} UNION ALL {new}"), &shadow).await?;
         link.run(&format!("ANALYZE {shadow}")).await?;
-        let statements =
-            vec![format!("DROP TABLE IF EXISTS {old}"), self.attach(&mapping, &layout, Interval::ETERNITY)];
+        // By its place and not its name, which some other table may have.
+        let old = format!(
+            "SELECT 'DROP TABLE ' || inhrelid::regclass FROM pg_inherits WHERE inhparent = to_regclass({})",
+            text(&name)
+        );
+        let mut statements = link.ask(&old).await?.concat();
+        statements.push(self.attach(&mapping, &layout, Interval::ETERNITY));
         Ok(Some((shadow, statements)))
     }
 
