@@ -140,6 +140,18 @@ struct Verifier {
 
 type Checked<T> = std::result::Result<T, rustls::Error>;
 
+impl Verifier {
+    /// rustls cannot read an X.509 version 1 certificate, which libpq takes where it does not identify the server.
+    fn unless_unreadable(
+        &self,
+        certificate: &CertificateDer,
+        verify: impl FnOnce() -> Checked<HandshakeSignatureValid>,
+    ) -> Checked<HandshakeSignatureValid> {
+        let is_excused = self.roots.is_none() && ParsedCertificate::try_from(certificate).is_err();
+        if is_excused { Ok(HandshakeSignatureValid::assertion()) } else { verify() }
+    }
+}
+
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -165,7 +177,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Checked<HandshakeSignatureValid> {
-        verify_tls12_signature(message, certificate, signed, &self.algorithms)
+        self.unless_unreadable(certificate, || verify_tls12_signature(message, certificate, signed, &self.algorithms))
     }
 
     fn verify_tls13_signature(
@@ -174,7 +186,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Checked<HandshakeSignatureValid> {
-        verify_tls13_signature(message, certificate, signed, &self.algorithms)
+        self.unless_unreadable(certificate, || verify_tls13_signature(message, certificate, signed, &self.algorithms))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

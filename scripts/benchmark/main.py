@@ -6,6 +6,7 @@ import sys
 import time
 from dataclasses import dataclass
 
+import commands
 import keys
 import mariadb
 import peer
@@ -26,6 +27,8 @@ FEATURES = {
     "mariadb": mariadb.run_all,
     "tables": tables.run_all,
 }
+SURVEYS = {"scale": scale.run_all, "commands": commands.run_all}
+"""These make their own tables, and are too long for every run."""
 WARM_UP_SHARE = 0.05
 QUERY_ROUNDS = 60
 
@@ -99,10 +102,10 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=WORKLOADS, default=["quotes"])
     parser.add_argument("--contenders", nargs="+", choices=PEERS + ENGINES, default=PEERS + ENGINES)
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--only", choices=[*FEATURES, "scale"], help="run one feature's benchmarks, and no race")
+    parser.add_argument("--only", choices=[*FEATURES, *SURVEYS], help="run one feature's benchmarks, and no race")
     arguments = parser.parse_args()
-    if arguments.only == "scale":
-        scale.run_all(arguments.rows)
+    if arguments.only in SURVEYS:
+        SURVEYS[arguments.only](arguments.rows)
         return
     if arguments.only:
         services.psql(WORKLOADS["quotes"].script, arguments.rows)

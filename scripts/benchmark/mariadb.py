@@ -24,6 +24,11 @@ TABLE = """
     LOAD DATA LOCAL INFILE '{}' INTO TABLE quotes"""
 
 
+def execute(sql: str) -> None:
+    client = ["mariadb", "--no-defaults", "--local-infile", "-h127.0.0.1", f"-P{PORT}", "-uroot", "shop"]
+    subprocess.run([*client, "-e", sql], check=True)
+
+
 def run_all(rows: int, repeats: int) -> None:
     """PostgreSQL's quotes table must hold `rows` rows, which are copied."""
     quotes, datasource = WORKLOADS["quotes"], f"mariadb_{time.time_ns()}"
@@ -34,8 +39,7 @@ def run_all(rows: int, repeats: int) -> None:
         services.psql(
             f"SET TimeZone = UTC;\n\\copy (SELECT {columns} FROM quotes ORDER BY quote_id) TO '{folder}/rows'", rows
         )
-        client = ["mariadb", "--no-defaults", "--local-infile", "-h127.0.0.1", f"-P{PORT}", "-uroot", "shop"]
-        subprocess.run([*client, "-e", TABLE.format(f"{folder}/rows")], check=True)
+        execute(TABLE.format(f"{folder}/rows"))
 
         config = services.folder_config(f"{folder}/store", f"{URL}?ssl-mode=disabled")
         job, hour = quotes.job(datasource), ["--interval", services.HOUR]

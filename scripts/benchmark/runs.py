@@ -34,6 +34,23 @@ def settle() -> None:
     time.sleep(3)
 
 
+def segmill(arguments: list[str], job: str, config: str) -> Run:
+    """Runs in a folder that has `job.toml` and its connections."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "segmill.toml").write_text(config)
+        (folder / "job.toml").write_text(job)
+        # A child's peak memory starts at its parent's, so a fresh, small interpreter stands in between.
+        command = [sys.executable, str(Path(__file__).with_name("measure.py")), "segmill", *arguments, "--json"]
+        keys = {"AWS_ACCESS_KEY_ID": "devkey", "AWS_SECRET_ACCESS_KEY": "devsecret"}
+        run = subprocess.run(command, cwd=folder, env=os.environ | keys, capture_output=True, text=True, check=False)
+    if run.returncode != 0:
+        sys.exit(f"segmill {' '.join(arguments)}: {run.stderr}")
+    report, usage = map(json.loads, run.stdout.splitlines())
+    steps = report.get("seconds", {})
+    return Run(steps.get("checking", 0) + steps.get("staging", 0), **usage, report=report)
+
+
 def ingest(
     job: str,
     flags: list[str],
@@ -43,23 +60,10 @@ def ingest(
 ) -> Run:
     """`expected` has each chunk's outcome and rows."""
     settle()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "segmill.toml").write_text(config)
-        (folder / "job.toml").write_text(job)
-        # A child's peak memory starts at its parent's, so a fresh, small interpreter stands in between.
-        command = [sys.executable, str(Path(__file__).with_name("measure.py")), "segmill", verb, "job.toml"]
-        keys = {"AWS_ACCESS_KEY_ID": "devkey", "AWS_SECRET_ACCESS_KEY": "devsecret"}
-        run = subprocess.run(
-            [*command, "--json", *flags], cwd=folder, env=os.environ | keys, capture_output=True, text=True, check=False
-        )
-    if run.returncode != 0:
-        sys.exit(run.stderr)
-    report, usage = map(json.loads, run.stdout.splitlines())
-    if expected and [(chunk["outcome"], chunk["rows"]) for chunk in report["chunks"]] != expected:
-        sys.exit(f"segmill was to give {expected}: {report}")
-    steps = report.get("seconds", {})
-    return Run(steps.get("checking", 0) + steps.get("staging", 0), **usage, report=report)
+    run = segmill([verb, "job.toml", *flags], job, config)
+    if expected and [(chunk["outcome"], chunk["rows"]) for chunk in run.report["chunks"]] != expected:
+        sys.exit(f"segmill was to give {expected}: {run.report}")
+    return run
 
 
 def duckdb_seconds(query: str) -> float:

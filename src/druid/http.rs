@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use reqwest::header::{ACCEPT, LOCATION};
-use reqwest::{Client, Response, StatusCode};
+use reqwest::{Client, Method, Response, StatusCode};
 use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -56,16 +56,23 @@ impl Druid {
 
     /// An error means that no reply came, so the request may or may not have taken effect.
     pub(super) async fn call_once(&self, service: Service, path: &str, body: Option<&Value>) -> Result<Reply> {
-        Reply::read(self.send(service, path, body).await?).await
+        let method = if body.is_some() { Method::POST } else { Method::GET };
+        Reply::read(self.send(method, service, path, body).await?).await
     }
 
     /// For a reply that may not fit in memory.
     pub(super) async fn stream(&self, service: Service, path: &str, body: &Value) -> Result<Response> {
-        let response = self.send(service, path, Some(body)).await?;
+        let response = self.send(Method::POST, service, path, Some(body)).await?;
         if response.status().is_success() { Ok(response) } else { Err(Reply::read(response).await?.error()) }
     }
 
-    async fn send(&self, service: Service, path: &str, body: Option<&Value>) -> Result<Response> {
+    pub(super) async fn send(
+        &self,
+        method: Method,
+        service: Service,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Response> {
         let base = match service {
             Service::Overlord => &self.config.overlord,
             Service::Coordinator => &self.config.coordinator,
@@ -73,11 +80,18 @@ impl Druid {
         };
         let mut url = Url::parse(&format!("{}{path}", base.as_str().trim_end_matches('/'))).map_err(Error::bug)?;
         for _ in 0..=MAX_REDIRECTS {
-            let response = self.request(&url, body).send().await.map_err(|error| lost(&url, error))?;
+            let response = self.request(method.clone(), &url, body).send().await.map_err(|error| lost(&url, error))?;
             let status = response.status();
             let leader = response.headers().get(LOCATION).and_then(|to| url.join(to.to_str().ok()?).ok());
             match leader.filter(|_| status == StatusCode::TEMPORARY_REDIRECT) {
                 Some(leader) => url = leader,
+                None if status == StatusCode::UNAUTHORIZED && !self.trusts(&url) => {
+                    let leader = url.origin().ascii_serialization();
+                    return Err(Error::usage(format!(
+                        "Druid's leader is {leader}, a host that is not under [druid], so it got no credentials"
+                    ))
+                    .note("Give the Router's `url`, which follows the leader itself."));
+                }
                 None => return Ok(response),
             }
         }
@@ -86,17 +100,18 @@ impl Druid {
         )))
     }
 
-    fn request(&self, url: &Url, body: Option<&Value>) -> reqwest::RequestBuilder {
-        let request = match body {
-            Some(body) => self.http.post(url.clone()).json(body),
-            None => self.http.get(url.clone()),
-        };
-        let request = request.header(ACCEPT, "application/json");
-        // Credentials follow a redirect only to a host that the user named, and never down to plain HTTP.
+    /// Credentials follow a redirect only to a host that the user named, and never down to plain HTTP.
+    fn trusts(&self, url: &Url) -> bool {
         let trusted = |own: &Url| own.host() == url.host() && (url.scheme() == "https" || own.scheme() == "http");
-        let is_trusted =
-            [&self.config.overlord, &self.config.coordinator, &self.config.broker].into_iter().any(trusted);
-        match self.config.auth.as_ref().filter(|_| is_trusted) {
+        [&self.config.overlord, &self.config.coordinator, &self.config.broker].into_iter().any(trusted)
+    }
+
+    fn request(&self, method: Method, url: &Url, body: Option<&Value>) -> reqwest::RequestBuilder {
+        let mut request = self.http.request(method, url.clone()).header(ACCEPT, "application/json");
+        if let Some(body) = body {
+            request = request.json(body);
+        }
+        match self.config.auth.as_ref().filter(|_| self.trusts(url)) {
             Some(Auth::Basic { username, password }) => {
                 request.basic_auth(username, password.as_ref().map(|p| p.expose_secret()))
             }

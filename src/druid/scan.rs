@@ -36,7 +36,14 @@ impl Druid {
     pub async fn columns(&self, intervals: &[Interval]) -> Result<BTreeSet<(String, Result<Kind, String>)>> {
         let query =
             json!({"queryType": "segmentMetadata", "intervals": intervals, "analysisTypes": [], "merge": false});
-        let segments = if intervals.is_empty() { Vec::new() } else { self.query(query).await? };
+        if intervals.is_empty() {
+            return Ok(BTreeSet::new());
+        }
+        // Before Druid 31, an answer that fails midway looks whole.
+        let (served, segments) = (self.served(intervals).await?, self.query(query).await?);
+        if segments.len() < served.len() {
+            return Err(Error::unavailable("Druid did not give the columns of every segment: run again"));
+        }
         let column = |(name, column): (&String, &Value)| {
             let kind = match column["type"].as_str().unwrap_or_default() {
                 _ if column["hasMultipleValues"] == true => Err("multi-value string".to_owned()),
@@ -84,7 +91,7 @@ impl Druid {
 type Rows = Vec<Vec<Value>>;
 
 impl Scan {
-    /// A query that fails midway still answers 200, and shows only by not parsing to its end.
+    /// A query that fails midway still answers 200, and shows only by not parsing to its end, or by its figures.
     pub fn batches(self, visit: &mut dyn FnMut(Rows) -> Result<()>) -> Result<()> {
         let mut failure = None;
         let mut reply = serde_json::Deserializer::from_reader(BufReader::new(self.0));

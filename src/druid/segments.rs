@@ -1,5 +1,6 @@
 //! The segments that Druid's metadata store calls used, and marking them by id.
 
+use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -20,6 +21,9 @@ pub struct Segment {
     pub load_spec: Value,
     #[serde(default)]
     last_compaction_state: Value,
+    /// From Druid 37 on, a cluster may keep only this of a compaction.
+    #[serde(default)]
+    indexing_state_fingerprint: Value,
     #[serde(default)]
     pub size: u64,
 }
@@ -34,7 +38,7 @@ impl Segment {
     }
 
     pub fn is_compacted(&self) -> bool {
-        !self.last_compaction_state.is_null()
+        !self.last_compaction_state.is_null() || !self.indexing_state_fingerprint.is_null()
     }
 }
 
@@ -74,26 +78,20 @@ impl Druid {
         Ok(Timeline { segments })
     }
 
-    /// The unused segments with rows that lie within a year of a span. Druid lists them from release 29 on.
-    pub async fn unused_around(&self, span: Interval) -> Option<Vec<SegmentName>> {
-        const YEAR: i64 = 366 * 86_400_000;
-        let around = Interval { start: span.start - YEAR, end: span.end + YEAR }
-            .within(Interval::ALL)
-            .to_string()
-            .replace('/', "_");
-        let path =
-            format!("/druid/coordinator/v1/metadata/datasources/{}/unusedSegments?interval={around}", self.datasource);
-        let listed = self.optional(Service::Coordinator, &path).await?;
-        let segments =
-            listed.as_array()?.iter().map(|one| Segment::deserialize(one.get("dataSegment").unwrap_or(one)).ok());
-        Some(
-            segments
-                .collect::<Option<Vec<_>>>()?
-                .iter()
-                .filter(|segment| !segment.is_tombstone())
-                .map(Segment::name)
-                .collect(),
-        )
+    /// The unused segments with rows, unless Druid is older than 29 and does not list them. Asking by interval would
+    /// leave out those that reach beyond it.
+    pub async fn unused(&self) -> Result<Option<Vec<SegmentName>>> {
+        let path = format!("/druid/coordinator/v1/metadata/datasources/{}/unusedSegments", self.datasource);
+        let reply = self.call(Service::Coordinator, &path, None).await?;
+        if matches!(reply.status.as_u16(), 404 | 405) {
+            return Ok(None);
+        }
+        let mut names = Vec::new();
+        for listed in reply.json::<Vec<Value>>()? {
+            let segment = Segment::deserialize(listed.get("dataSegment").unwrap_or(&listed)).map_err(Error::bug)?;
+            names.extend((!segment.is_tombstone()).then(|| segment.name()));
+        }
+        Ok(Some(names))
     }
 
     /// Whether a server has each visible segment. `refresh` makes the Coordinator read its metadata now and not at its
@@ -116,6 +114,14 @@ impl Druid {
         let mut reply = self.call(Service::Overlord, &format!("/druid/indexer/{path}"), Some(&body)).await;
         if reply.as_ref().is_ok_and(|reply| matches!(reply.status.as_u16(), 404 | 405)) {
             reply = self.call(Service::Coordinator, &format!("/druid/coordinator/{path}"), Some(&body)).await;
+        }
+        // Before Druid 30, that does nothing while no server has a segment of the datasource.
+        if reply.as_ref().is_ok_and(|reply| reply.status == 204) {
+            for SegmentName { id, .. } in segments {
+                let path = format!("/druid/coordinator/v1/datasources/{}/segments/{id}", self.datasource);
+                let method = if used { Method::POST } else { Method::DELETE };
+                self.send(method, Service::Coordinator, &path, Some(&json!({}))).await?;
+            }
         }
         // The reply proves nothing: some releases fail after doing it, and others skip ids silently.
         let now = self.timeline(span).await?;

@@ -11,6 +11,7 @@ use crate::error::{Error, Result, excerpt};
 use crate::interval::{Interval, parse_iso};
 
 const TASKS: &str = "/druid/indexer/v1/task";
+const BETWEEN_LOOKS_AT_SUBTASKS: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum TaskState {
@@ -94,26 +95,44 @@ impl Druid {
                 return Ok(());
             }
             if started.elapsed() >= self.config.lock_timeout {
-                self.call(Service::Overlord, &format!("{TASKS}/{id}/shutdown"), Some(&json!({}))).await?;
-                return Err(Error::busy(format!(
-                    "Druid's task {id} got no slot or no lock within `lock_timeout`, and was stopped"
-                ))
-                .note("Run again when Druid's other tasks have ended."));
+                return Err(self.give_up(id).await?);
             }
             tokio::time::sleep(pause(started)).await;
         }
     }
 
-    /// Polls until the task is not running.
+    /// Polls until the task is not running. It holds a slot while its subtasks wait for theirs, so that has a limit too.
     pub async fn await_task(&self, id: &str) -> Result<TaskState> {
         let started = Instant::now();
+        let (mut looked, mut worked) = (started, started);
         loop {
             let state = self.task_state(id).await?;
             if state != TaskState::Running {
                 return Ok(state);
             }
+            if looked.elapsed() >= BETWEEN_LOOKS_AT_SUBTASKS {
+                looked = Instant::now();
+                if !self.has_only_waiting_subtasks(id).await {
+                    worked = looked;
+                } else if worked.elapsed() >= self.config.lock_timeout + BETWEEN_LOOKS_AT_SUBTASKS {
+                    return Err(self.give_up(id).await?.note("With subtasks, it needs at least two slots."));
+                }
+            }
             tokio::time::sleep(pause(started)).await;
         }
+    }
+
+    async fn has_only_waiting_subtasks(&self, parent: &str) -> bool {
+        let mut unfinished = self.subtasks(parent, "max=1").await;
+        unfinished.retain(|task| task["statusCode"] == "RUNNING");
+        !unfinished.is_empty() && unfinished.iter().all(|task| task["runnerStatusCode"] != "RUNNING")
+    }
+
+    /// Stops a task, and says why.
+    async fn give_up(&self, id: &str) -> Result<Error> {
+        self.call(Service::Overlord, &format!("{TASKS}/{id}/shutdown"), Some(&json!({}))).await?;
+        Ok(Error::busy(format!("Druid's task {id} got no slot or no lock within `lock_timeout`, and was stopped"))
+            .note("Run again when Druid's other tasks have ended."))
     }
 
     /// Why a task failed. A parent says only which phase did, so this also asks a subtask, as far as Druid allows.
@@ -134,13 +153,19 @@ impl Druid {
         }
     }
 
+    /// In the query, `max` limits only those that have ended.
+    async fn subtasks(&self, parent: &str, query: &str) -> Vec<Value> {
+        let path = format!("/druid/indexer/v1/tasks?datasource={}&{query}", self.datasource);
+        let Some(Value::Array(mut tasks)) = self.optional(Service::Overlord, &path).await else { return Vec::new() };
+        tasks.retain(|task| task["groupId"] == parent && task["id"] != parent);
+        tasks
+    }
+
     async fn failed_subtask(&self, parent: &str) -> Option<(String, String)> {
-        let path = format!("/druid/indexer/v1/tasks?state=complete&datasource={}&max=1000", self.datasource);
-        let tasks = self.optional(Service::Overlord, &path).await?;
-        let failed =
-            |task: &&Value| task["groupId"] == parent && task["id"] != parent && task["statusCode"] == "FAILED";
+        let tasks = self.subtasks(parent, "state=complete&max=1000").await;
+        let failed = tasks.iter().filter(|task| task["statusCode"] == "FAILED");
         // The others are stopped once one has failed, so the earliest holds the cause.
-        let task = tasks.as_array()?.iter().filter(failed).min_by_key(|task| task["createdTime"].as_str())?;
+        let task = failed.min_by_key(|task| task["createdTime"].as_str())?;
         Some((task["id"].as_str()?.to_owned(), task["errorMsg"].as_str().unwrap_or_default().to_owned()))
     }
 

@@ -1,18 +1,19 @@
 //! Parts as newline-delimited JSON. A null is left out.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufRead, Write};
 use std::ops::Range;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use polars_arrow::array::{StaticArray, Utf8ViewArray};
+use foldhash::HashMap;
+use polars_arrow::array::StaticArray;
 use serde_json::Value;
 
+use super::lines::{self, Members};
 use crate::error::{Error, Result};
 use crate::part::{NULL_ID, Packed, Part, Values, even_ranges};
 use crate::schema::{Field, Kind};
-use crate::transform::Sink;
-use crate::transform::{Pinner, Stored, StoredColumn};
+use crate::transform::{Cell, Sink, Stored, StoredColumn};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -65,22 +66,26 @@ fn write_member(buffer: &mut Vec<u8>, key: &str, value: Option<impl serde::Seria
 }
 
 /// Gives the rows a few at a time.
-pub fn read(input: impl Read, fields: &[Field], sink: Sink) -> Result<()> {
-    let mut lines = serde_json::Deserializer::from_reader(BufReader::new(input)).into_iter::<Value>().peekable();
-    while lines.peek().is_some() {
-        let rows: Vec<Value> =
-            lines.by_ref().take(Pinner::FRAME_ROWS).collect::<Result<_, _>>().map_err(Error::data)?;
-        let column = |field: &Field| {
-            let values = rows.iter().map(|row| &row[&field.name]);
-            match field.kind {
-                Kind::Long => StoredColumn::Long(values.map(Value::as_i64).collect()),
-                Kind::Double => StoredColumn::Double(values.map(Value::as_f64).collect()),
-                Kind::String => {
-                    StoredColumn::String(Utf8ViewArray::from_slice(values.map(Value::as_str).collect::<Vec<_>>()))
-                }
+pub fn read(mut input: impl BufRead, fields: &[Field], sink: Sink) -> Result<()> {
+    let positions: HashMap<&str, usize> = fields.iter().zip(0..).map(|(field, at)| (&*field.name, at)).collect();
+    let mut lines = Vec::new();
+    loop {
+        lines::take(&mut input, &mut lines, u64::MAX).map_err(Error::data)?;
+        if lines.is_empty() {
+            return Ok(());
+        }
+        let mut columns = vec![vec![Cell::Null; lines.len()]; fields.len()];
+        for (row, line) in lines.iter().enumerate() {
+            for (name, value) in Members::of(line).map_err(Error::data)?.0 {
+                let Some(&at) = positions.get(&*name) else { continue };
+                columns[at][row] = match fields[at].kind {
+                    Kind::Long => Cell::Long(value.parse().map_err(Error::data)?),
+                    Kind::Double => Cell::Double(value.parse().map_err(Error::data)?),
+                    Kind::String => lines::string(value).map_err(Error::data)?.map_or(Cell::Null, Cell::String),
+                };
             }
-        };
-        sink(Stored { columns: fields.iter().map(column).collect() })?;
+        }
+        let column = |(field, cells): (&Field, Vec<Cell>)| StoredColumn::from_cells(field.kind, cells.into_iter());
+        sink(Stored { columns: fields.iter().zip(columns).map(column).collect() })?;
     }
-    Ok(())
 }

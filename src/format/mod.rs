@@ -1,6 +1,7 @@
 //! The bytes of staged files. There is no I/O here beyond the writer that is passed in.
 
 mod json;
+pub mod lines;
 pub mod parquet;
 
 use std::io::Write;
@@ -27,6 +28,6 @@ pub fn read(format: Format, bytes: Bytes, fields: &[Field], sink: Sink) -> Resul
     match format {
         Format::Parquet => parquet::read(bytes, fields, sink),
         Format::Json => json::read(&bytes[..], fields, sink),
-        Format::JsonGzip => json::read(flate2::read::GzDecoder::new(&bytes[..]), fields, sink),
+        Format::JsonGzip => json::read(std::io::BufReader::new(flate2::read::GzDecoder::new(&bytes[..])), fields, sink),
     }
 }

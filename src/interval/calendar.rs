@@ -78,6 +78,11 @@ impl Chunks {
         Some(self.last)
     }
 
+    /// Of those that it has found.
+    pub fn count(&self) -> usize {
+        self.seen.len()
+    }
+
     fn find(&mut self, time: i64) -> Option<Interval> {
         let position = self.seen.partition_point(|chunk| chunk.end <= time);
         if self.seen.get(position).is_none_or(|chunk| !chunk.holds(time)) {

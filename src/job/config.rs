@@ -33,6 +33,7 @@ struct SupersetTable {
     url: Text,
     username: Text,
     password: Text,
+    provider: Option<Text>,
     database: Option<Text>,
     ca_file: Option<Text>,
 }
@@ -174,6 +175,7 @@ impl Config {
             url: self.http_url(&superset.url)?,
             username: self.expand(&superset.username)?,
             password: self.expand(&superset.password)?.into(),
+            provider: self.optional(&superset.provider)?.unwrap_or_else(|| "db".to_owned()),
             database: self.optional(&superset.database)?.unwrap_or_else(|| "druid".to_owned()),
             ca_file: self.path(&superset.ca_file)?,
         })

@@ -69,6 +69,8 @@ pub struct SupersetConfig {
     pub url: Url,
     pub username: String,
     pub password: SecretString,
+    /// Who checks the password: `db` or `ldap`.
+    pub provider: String,
     /// Superset's name for Druid.
     pub database: String,
     pub ca_file: Option<PathBuf>,

@@ -93,6 +93,9 @@ pub fn failure(error: tokio_postgres::Error) -> Error {
     let message = format!("PostgreSQL: {}", describe(reply));
     // The classes are those of "PostgreSQL Error Codes" in its manual.
     match &reply.code().code()[..2] {
+        "42" if message.contains("row-level security") => Error::usage(message).note(
+            "Use a role with BYPASSRLS. To read just the rows that the policies allow, run ALTER ROLE … SET row_security = on.",
+        ),
         "0A" | "28" | "2B" | "3D" | "3F" | "42" => Error::usage(message),
         _ if *reply.code() == SqlState::PROGRAM_LIMIT_EXCEEDED => Error::data(message),
         _ if *reply.code() == SqlState::READ_ONLY_SQL_TRANSACTION => {

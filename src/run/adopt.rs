@@ -1,5 +1,6 @@
 //! Takes over rows that something else loaded. The target is only read.
 
+use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
 use super::report::{Done, Ending, Report};
@@ -12,7 +13,8 @@ use crate::ledger::{Entry, Ledger, Terms};
 use crate::progress::{Event, Progress};
 use crate::source::{Reading, Scope};
 use crate::target::{Datasource, Survey};
-use crate::transform::{Flow, Sink};
+use crate::threads::Queue;
+use crate::transform::Flow;
 use crate::version::{Feed, Version};
 
 /// Also rebuilds an upsert's key index.
@@ -36,7 +38,7 @@ impl Run<'_> {
         chunks.retain(|&chunk| before.has_rows(chunk));
         let staged = block_in_place(|| match (self.target.druid(), self.job.reading_own_table()) {
             _ if chunks.is_empty() => Ok(Vec::new()),
-            (Some(druid), _) => self.stage(&chunks, self.exported(druid, &chunks, &before)),
+            (Some(druid), _) => self.stage(&chunks, self.exported(druid, &chunks, &before)?),
             (_, reader) => {
                 let (reader, spans) = (reader.expect("the target is a table"), Interval::union(chunks.iter().copied()));
                 let rows = self.read(&reader, Reading::open(&reader, Scope::Chunks(&chunks), self.options.memory)?);
@@ -51,14 +53,19 @@ impl Run<'_> {
         Ok((self.target.adopted(&before, staged, |chunk| ledger.next_number(chunk)).await?, feed))
     }
 
-    fn exported<'r>(&'r self, druid: &'r Datasource, chunks: &'r [Interval], before: &'r Survey) -> Flow<'r> {
-        let export = move |sink: Sink| {
-            let (fields, rows) = (self.job.schema.fields(), |chunk| before.rows(chunk).unwrap_or_default());
-            chunks.iter().try_for_each(|&chunk| druid.export(chunk, rows(chunk), fields, sink))
-        };
-        Flow::new(1, move |drain| drain(&mut |sink| export(sink))).map(|stored| {
+    /// It blocks.
+    fn exported<'r>(&'r self, druid: &'r Datasource, chunks: &[Interval], before: &Survey) -> Result<Flow<'r>> {
+        let (runtime, mut pages) = (Handle::current(), Vec::new());
+        for &chunk in chunks {
+            pages.extend(runtime.block_on(druid.pages(chunk, before.rows(chunk).unwrap_or_default()))?);
+        }
+        let (pages, fields) = (Queue::new(pages), self.job.schema.fields());
+        let rows = Flow::shared(move |sink| {
+            std::iter::from_fn(|| pages.next()).try_for_each(|page| druid.export(&runtime, page, fields, sink))
+        });
+        Ok(rows.map(|stored| {
             (self.progress)(Event::Rows(stored.rows()));
             Ok(stored)
-        })
+        }))
     }
 }

@@ -72,7 +72,7 @@ impl Run<'_> {
                 read.extend(block_in_place(|| source::tables_read(server, &sql.relation))?);
             }
         }
-        if read.is_empty() { Ok(()) } else { table.refuse_among(&read).await }
+        table.refuse_among(&read).await
     }
 
     async fn check_store(&self) -> Result<String> {

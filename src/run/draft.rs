@@ -56,13 +56,19 @@ pub fn draft(wish: &Wish, config: Option<&Path>) -> Result<String> {
     } else {
         Vec::new()
     };
+    let values_of = |position: usize| -> Vec<&str> {
+        let strings = frames.iter().filter_map(|frame| frame.columns()[position].str().ok());
+        strings.flat_map(|values| values.iter().flatten()).collect()
+    };
+    if let [("files", _)] = wish.source[..]
+        && let Some(null) = (0..columns.len()).find_map(|position| spelling_of_null(&values_of(position)))
+    {
+        let source = vec![wish.source[0].clone(), ("null", null.to_owned())];
+        return draft(&Wish { source, ..*wish }, config);
+    }
     let (mut lines, mut granularity) = (String::new(), "all");
     for (position, column) in columns.iter().enumerate() {
-        let values: Vec<&str> = frames
-            .iter()
-            .filter_map(|frame| frame.columns()[position].str().ok())
-            .flat_map(|values| values.iter().flatten())
-            .collect();
+        let values = values_of(position);
         let pinned = column.declared.filter(|_| !is_open(column)).unwrap_or_else(|| guess_type(&values));
         let mut written = match pinned {
             // A long holds 18 digits, which leaves too few before the point.
@@ -101,6 +107,14 @@ pub fn draft(wish: &Wish, config: Option<&Path>) -> Result<String> {
     let schedule = if time.is_some() { "start = \"2026-01-01\"" } else { "every = \"1h\"" };
     text += &format!("\n# For `segmill serve`:\n# [schedule]\n# {schedule}\n");
     Job::parse(Path::new("draft"), text.clone(), config).map(|_| text)
+}
+
+/// A word that stands among numbers or times can mean nothing else.
+fn spelling_of_null(values: &[&str]) -> Option<&'static str> {
+    ["NA", "N/A", "NULL", "\\N"].into_iter().find(|word| {
+        let others: Vec<&str> = values.iter().copied().filter(|value| value != word).collect();
+        others.len() < values.len() && guess_type(&others) != Type::String
+    })
 }
 
 fn is_time(pinned: Option<Type>) -> bool {

@@ -87,6 +87,7 @@ impl Run<'_> {
         match &self.target {
             Target::Table(table) => table.relations().await,
             Target::Druid(druid) => Ok(vec![Relation {
+                catalog: None,
                 schema: "druid".to_owned(),
                 name: self.job.datasource.clone(),
                 columns: druid.columns(span).await?,

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
 use super::Run;
@@ -15,7 +16,7 @@ use crate::shape;
 use crate::source::{Batch, Reading, Scope};
 use crate::stage::{self, Limits, Settings, Stager};
 use crate::stop;
-use crate::target::Datasource;
+use crate::target::{Datasource, Target};
 use crate::threads::{self, Queue};
 use crate::transform::{Flow, Stored, Tally};
 use crate::version::Staged;
@@ -59,7 +60,11 @@ impl<'a> Run<'a> {
     }
 
     pub(super) fn open<'r>(&'r self, scope: Scope<'r>) -> Result<Reading<'r>> {
-        Reading::open(self.job, scope, self.shares().each * 2)
+        let reading = Reading::open(self.job, scope, self.shares().each * 2)?;
+        if let Target::Table(table) = &self.target {
+            Handle::current().block_on(table.refuse_among(&reading.tables()))?;
+        }
+        Ok(reading)
     }
 
     pub(super) fn new_merge(&self) -> Merge<'a> {

@@ -44,6 +44,8 @@ pub struct Field {
 
 /// A table or a view of a target, as SQL clients see it.
 pub struct Relation {
+    /// In PostgreSQL, its database.
+    pub catalog: Option<String>,
     pub schema: String,
     pub name: String,
     /// Each with its SQL type. There are none until something is loaded.

@@ -42,12 +42,16 @@ pub fn write(out: &mut Vec<u8>, dictionary: &Utf8ViewArray, mut ids: Vec<u32>, i
 
 /// The non-null entries in Java's order, which is that of UTF-16 code units.
 fn druid_order(dictionary: &Utf8ViewArray) -> Vec<u32> {
-    let mut entries: Vec<(&str, u32)> = dictionary.values_iter().zip(0..).skip(1).collect();
+    // Most comparisons end within a string's first bytes, and then need not fetch it.
+    let prefix =
+        |text: &str| u128::from_be_bytes(std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0)));
+    let mut entries: Vec<(u128, u32)> = dictionary.values_iter().map(prefix).zip(0..).skip(1).collect();
+    let text = |id: u32| dictionary.value(id as usize);
     // UTF-8's byte order differs from it only for characters that take four bytes.
-    if entries.iter().all(|(text, _)| text.is_ascii() || text.bytes().all(|byte| byte < 0xf0)) {
-        entries.sort_unstable_by_key(|&(text, _)| text);
+    if dictionary.values_iter().all(|text| text.is_ascii() || text.bytes().all(|byte| byte < 0xf0)) {
+        entries.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| text(a.1).cmp(text(b.1))));
     } else {
-        entries.sort_unstable_by(|(a, _), (b, _)| a.encode_utf16().cmp(b.encode_utf16()));
+        entries.sort_unstable_by(|a, b| text(a.1).encode_utf16().cmp(text(b.1).encode_utf16()));
     }
     entries.into_iter().map(|(_, id)| id).collect()
 }

@@ -40,6 +40,11 @@ impl<'a> Reading<'a> {
         self.inputs.first()?.settled_until()
     }
 
+    /// What [`super::tables_read`] cannot see before the hooks have run.
+    pub fn tables(&self) -> Vec<String> {
+        self.inputs.iter().flat_map(Input::tables).cloned().collect()
+    }
+
     pub fn read(mut self, consume: Consume) -> Result<Tally> {
         let (job, total) = (self.job, Mutex::new(Tally::default()));
         for (scope, window) in passes(job, self.scope) {

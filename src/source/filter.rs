@@ -6,6 +6,8 @@ use chrono_tz::Tz;
 use crate::interval::{Interval, iso};
 use crate::transform::{LONGEST_DAY, Window};
 
+const HOUR_MILLIS: i64 = 3_600_000;
+
 /// How a time column counts, for those that the database can compare.
 #[derive(Clone, Copy)]
 pub enum Clock {
@@ -18,8 +20,7 @@ impl Clock {
     /// What this clock shows at an instant.
     pub fn reading(self, instant: i64) -> i64 {
         let Self::Local(zone) = self else { return instant };
-        let utc = DateTime::from_timestamp_millis(instant).unwrap_or_default().naive_utc();
-        instant + i64::from(zone.offset_from_utc_datetime(&utc).fix().local_minus_utc()) * 1000
+        instant + offset_millis(zone, instant)
     }
 
     /// The interval on this clock. Where the clocks change at a bound, it takes in the doubtful times, which are then refused.
@@ -36,6 +37,20 @@ impl Clock {
             Self::Epoch { unit_micros } => (millis * 1000 / unit_micros).to_string(),
         }
     }
+}
+
+/// How far ahead of UTC a zone's clocks are.
+pub fn offset_millis(zone: impl TimeZone, instant: i64) -> i64 {
+    let utc = DateTime::from_timestamp_millis(instant).unwrap_or_default().naive_utc();
+    i64::from(zone.offset_from_utc_datetime(&utc).fix().local_minus_utc()) * 1000
+}
+
+/// A stamp that has no zone is read in the job's, but may have been written in UTC or by the server's clock. This is the
+/// earliest that a change made from `instant` on can then seem to be.
+pub fn earliest_reading(instant: i64, zone: Tz, server_offset: i64) -> i64 {
+    // The server's clocks may be about to go back.
+    let server = if server_offset == 0 { 0 } else { server_offset - HOUR_MILLIS };
+    instant + (server.min(0) - offset_millis(zone, instant)).min(0)
 }
 
 pub struct TimeFilter {
@@ -63,7 +78,7 @@ impl TimeFilter {
     fn since(&self, since: i64) -> String {
         let Self { column, clock, .. } = self;
         // An hour's margin covers a change of the clocks; pinning then filters exactly.
-        let margin = if matches!(clock, Clock::Local(zone) if *zone != Tz::UTC) { 3_600_000 } else { 0 };
+        let margin = if matches!(clock, Clock::Local(zone) if *zone != Tz::UTC) { HOUR_MILLIS } else { 0 };
         let start = clock.literal(clock.bounds(Interval { start: since, end: since }).start - margin);
         self.or_timeless(format!("{column} >= {start}"))
     }
@@ -78,9 +93,16 @@ impl TimeFilter {
     fn slices(&self, interval: Interval, count: usize) -> Vec<String> {
         let Self { column, clock, .. } = self;
         let bounds = clock.bounds(interval);
-        let cut = |slice: usize| clock.literal(bounds.start + bounds.length() * slice as i64 / count as i64);
+        let cut = |slice: usize| bounds.start + bounds.length() * slice as i64 / count as i64;
         let condition = |slice| {
-            let range = format!("{column} >= {} AND {column} < {}", cut(slice), cut(slice + 1));
+            let (start, end) = (clock.literal(cut(slice)), cut(slice + 1));
+            let range = match clock {
+                // MySQL then unpacks each time once, and not twice. No database has less than a microsecond.
+                Clock::Local(_) => {
+                    format!("{column} BETWEEN {start} AND TIMESTAMP '{}'", iso(end - 1).replace('Z', "999"))
+                }
+                _ => format!("{column} >= {start} AND {column} < {}", clock.literal(end)),
+            };
             if slice == 0 { self.or_timeless(range) } else { range }
         };
         (0..count).map(condition).collect()

@@ -44,6 +44,8 @@ pub struct Opened {
     pub statements: Vec<Statement>,
     pub connections: Vec<Box<dyn Connection>>,
     pub settled_until: Option<i64>,
+    /// Those of PostgreSQL that a read with a `before` hook uses.
+    pub tables: Vec<String>,
     /// Whether the statements give only the request's share.
     pub is_shared_out: bool,
 }
@@ -104,6 +106,10 @@ impl Input {
     /// By the database's clock, every change stamped before this time is in the snapshot, as far as can be seen.
     pub fn settled_until(&self) -> Option<i64> {
         if let Work::Sql(opened) = &self.work { opened.settled_until } else { None }
+    }
+
+    pub fn tables(&self) -> &[String] {
+        if let Work::Sql(opened) = &self.work { &opened.tables } else { &[] }
     }
 
     pub fn read(self, consume: Consume) -> Result<Tally> {

@@ -11,6 +11,7 @@ mod postgres;
 mod sql;
 mod sqlite;
 
+use itertools::Itertools;
 use polars_core::frame::DataFrame;
 
 pub use combine::{Reading, plan};
@@ -66,3 +67,9 @@ pub type Sink<'a> = &'a mut dyn FnMut(Batch) -> Result<()>;
 
 /// Is called on each reader's thread, with a function that gives that reader's batches to a sink.
 pub type Consume<'a> = &'a (dyn Fn(&mut dyn FnMut(Sink) -> Result<()>) -> Result<()> + Sync);
+
+/// Where a column is among a source's: under exactly its name, or else under those that are alike.
+fn positions_named(name: &str, names: &[&str], is_alike: impl Fn(&str) -> bool) -> Vec<usize> {
+    let exact: Vec<usize> = names.iter().positions(|own| *own == name).collect();
+    if exact.is_empty() { names.iter().positions(|own| is_alike(own)).collect() } else { exact }
+}

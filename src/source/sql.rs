@@ -79,12 +79,7 @@ fn without_terminator(query: &str) -> &str {
 
 /// The position of a column among the source's: by exact name, or else by the one that differs only in case.
 pub fn find_column(name: &str, source: &[&str]) -> Result<usize> {
-    let matching = |same: &dyn Fn(&str) -> bool| (0..source.len()).filter(|&at| same(source[at])).collect::<Vec<_>>();
-    let mut found = matching(&|own| own == name);
-    if found.is_empty() {
-        found = matching(&|own| own.to_lowercase() == name.to_lowercase());
-    }
-    match found[..] {
+    match super::positions_named(name, source, |own| own.to_lowercase() == name.to_lowercase())[..] {
         [position] => Ok(position),
         [] => Err(Error::usage(format!(
             "the source has no column `{name}`; did you mean `{}`? It has {}",

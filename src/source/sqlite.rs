@@ -11,6 +11,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::types::ValueRef;
 use rusqlite::{ErrorCode, OpenFlags};
 
+use super::filter::{earliest_reading, offset_millis};
 use super::hooks::Hooks;
 use super::sql::{self, Template};
 use super::{Batch, Connection, Described, Opened, Request, Sink, Statement};
@@ -34,7 +35,11 @@ pub struct Sqlite {
 
 pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
     // SQLite has no clock of its own, and does not show its open transactions.
-    let settled_until = Some(chrono::Utc::now().timestamp_millis());
+    let now = chrono::Utc::now().timestamp_millis();
+    let settled_until = Some(match request.schema.columns[0].format {
+        Some(TimeFormat::Epoch { .. }) => now,
+        _ => earliest_reading(now, request.schema.zone, offset_millis(chrono::Local, now)),
+    });
     let mut sqlite = Sqlite::open(path, request.pinned, !request.hooks.is_empty())?;
     sqlite.hooks = Some((request.hooks.clone(), request.pinned.clone()));
     request.hooks.run_before(|instant| literal(instant, request.pinned), |sql| sqlite.execute(sql))?;
@@ -65,6 +70,7 @@ pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
         statements: sources.into_iter().map(statement).collect(),
         connections: vec![Box::new(sqlite)],
         settled_until,
+        tables: Vec::new(),
         is_shared_out: false,
     })
 }

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use super::buckets::Dealer;
 use crate::error::Result;
-use crate::interval::{Calendar, Chunks, Interval, MAX_CHUNKS, too_many_chunks};
+use crate::interval::{Chunks, Interval, MAX_CHUNKS, too_many_chunks};
+use crate::job::Job;
 use crate::schema::Schema;
-use crate::transform::{PartBuilder, Stored};
+use crate::transform::{PartBuilder, Pinner, Stored};
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -39,44 +41,80 @@ impl Limits {
     }
 }
 
-pub struct Cutter<'a> {
+/// Rows are put aside once a frame has more chunks than this, since adding them a few at a time is slow.
+const MOST_CHUNKS_IN_A_FRAME: usize = 512;
+/// They are also put aside if memory is full, and no chunk has one part in so many of it.
+const LEAST_SHARE_OF_A_FILE: usize = 16;
+
+pub struct Cutter<'b, 'a> {
     schema: &'a Schema,
     chunks: Chunks,
     limits: Limits,
     open: BTreeMap<Interval, PartBuilder<'a>>,
     open_bytes: usize,
+    aside: Dealer<'b, 'a>,
 }
 
-impl<'a> Cutter<'a> {
-    pub fn new(schema: &'a Schema, calendar: Calendar, limits: Limits) -> Self {
-        Self { schema, chunks: Chunks::new(calendar), limits, open: BTreeMap::new(), open_bytes: 0 }
+impl<'b, 'a> Cutter<'b, 'a> {
+    pub fn new(job: &'a Job, limits: Limits, aside: Dealer<'b, 'a>) -> Self {
+        Self {
+            schema: &job.schema,
+            chunks: Chunks::new(job.calendar),
+            limits,
+            open: BTreeMap::new(),
+            open_bytes: 0,
+            aside,
+        }
     }
 
     /// Takes rows, and hands each part that is now full to `emit`.
     pub fn push(&mut self, stored: &Stored, emit: &impl Fn(Interval, PartBuilder<'a>) -> Result<()>) -> Result<()> {
         let Some(first) = stored.times().first().map(|&time| self.chunks.of(time)) else { return Ok(()) };
-        if stored.times().iter().all(|&time| first.holds(time)) {
+        if self.aside.is_in_use() {
+            self.aside.push(stored, &mut self.chunks)?;
+        } else if stored.times().iter().all(|&time| first.holds(time)) {
             self.append(first, stored, None, emit)?;
         } else {
             let mut rows_by_chunk = BTreeMap::<Interval, Vec<usize>>::new();
             for (row, &time) in stored.times().iter().enumerate() {
                 rows_by_chunk.entry(self.chunks.of(time)).or_default().push(row);
             }
-            rows_by_chunk.iter().try_for_each(|(&chunk, rows)| self.append(chunk, stored, Some(rows), emit))?;
+            if rows_by_chunk.len() > MOST_CHUNKS_IN_A_FRAME {
+                self.put_all_aside()?;
+                self.aside.push(stored, &mut self.chunks)?;
+            } else {
+                rows_by_chunk.iter().try_for_each(|(&chunk, rows)| self.append(chunk, stored, Some(rows), emit))?;
+            }
         }
-        if self.open.len() > MAX_CHUNKS {
+        if self.chunks.count() > MAX_CHUNKS {
             return Err(too_many_chunks());
         }
         while self.open_bytes > self.limits.bytes
-            && let Some((&largest, _)) = self.open.iter().max_by_key(|(_, builder)| builder.bytes())
+            && let Some((bytes, largest)) = self.open.iter().map(|(&chunk, builder)| (builder.bytes(), chunk)).max()
         {
-            self.close(largest, emit)?;
+            if bytes >= self.limits.bytes / LEAST_SHARE_OF_A_FILE {
+                self.close(largest, emit)?
+            } else {
+                self.put_all_aside()?
+            }
         }
         Ok(())
     }
 
-    pub fn into_rest(self) -> BTreeMap<Interval, PartBuilder<'a>> {
-        self.open
+    /// Gives the rows that are neither handed on nor put aside.
+    pub fn finish(self) -> Result<BTreeMap<Interval, PartBuilder<'a>>> {
+        self.aside.finish().map(|()| self.open)
+    }
+
+    fn put_all_aside(&mut self) -> Result<()> {
+        self.open_bytes = 0;
+        for part in std::mem::take(&mut self.open).into_values().map(PartBuilder::finish_unsorted) {
+            for rows in part.ranges(Pinner::FRAME_ROWS) {
+                let rows = Vec::from_iter(rows.map(|row| row as u32));
+                self.aside.push(&Stored::gather(&part, self.schema.fields(), &rows), &mut self.chunks)?;
+            }
+        }
+        Ok(())
     }
 
     fn append(

@@ -1,6 +1,8 @@
 //! Turns frames into sorted files on the store, with their figures and digest.
 
+mod buckets;
 mod cutter;
+mod files;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,22 +10,21 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
-use bytes::Bytes;
-use xxhash_rust::xxh3::xxh3_64;
-
 use crate::error::{Error, Result};
 use crate::figures::{Digest, Figures};
 use crate::format;
 use crate::interval::{Interval, MAX_CHUNKS, too_many_chunks};
 use crate::job::Job;
 use crate::part::Part;
-use crate::schema::Field;
+use crate::spill::Piece;
 use crate::store::Uploads;
-use crate::threads;
-use crate::transform::{Flow, PartBuilder, Pour, Sink};
+use crate::threads::{self, Queue};
+use crate::transform::{Flow, PartBuilder, Pour};
 use crate::version::{Staged, StagedFile};
+use buckets::Buckets;
 use cutter::Cutter;
 pub use cutter::Limits;
+pub use files::{chunk_folder, fetch, file_key, folder, read, read_part};
 
 /// A reader's last rows of a chunk wait for the other readers' if they are fewer, so small chunks get one file.
 const LEAST_ROWS_ALONE: usize = 250_000;
@@ -48,6 +49,7 @@ pub struct Stager<'a> {
     files_begun: AtomicUsize,
     staged: Mutex<BTreeMap<Interval, Staged>>,
     leftovers: Mutex<BTreeMap<Interval, Vec<PartBuilder<'a>>>>,
+    buckets: Buckets<'a>,
 }
 
 impl<'a> Stager<'a> {
@@ -60,7 +62,8 @@ impl<'a> Stager<'a> {
         on_part: OnPart<'a>,
     ) -> Self {
         let staged = Mutex::new(chunks.iter().map(|&chunk| (chunk, empty(job, chunk))).collect());
-        Self { job, settings, uploads, on_part, files_begun: 0.into(), staged, leftovers: Mutex::default() }
+        let buckets = Buckets::new(job.schema.fields(), settings.memory / 4);
+        Self { buckets, job, settings, uploads, on_part, files_begun: 0.into(), staged, leftovers: Mutex::default() }
     }
 
     pub fn take(&self, flow: Flow) -> Result<()> {
@@ -71,13 +74,13 @@ impl<'a> Stager<'a> {
 
     /// Stages one reader's rows. A full part is encoded on another thread while the next one fills.
     fn collect(&self, pour: Pour, least_rows_alone: usize) -> Result<()> {
-        let mut cutter = Cutter::new(&self.job.schema, self.job.calendar, self.limits());
+        let mut cutter = Cutter::new(self.job, self.limits(), self.buckets.dealer(0));
         let (full, to_encode) = mpsc::sync_channel(0);
         thread::scope(|scope| {
             let encoder = scope.spawn(|| to_encode.into_iter().try_for_each(|(chunk, rows)| self.write(chunk, rows)));
             let encode = move |chunk, rows| full.send((chunk, rows)).map_err(|_| Error::bug("the encoder stopped"));
             let read = pour(&mut |stored| cutter.push(&stored, &encode)).and_then(|()| {
-                for (chunk, rows) in cutter.into_rest() {
+                for (chunk, rows) in cutter.finish()? {
                     if rows.rows() < least_rows_alone {
                         self.leftovers.lock().expect("no holder panics").entry(chunk).or_default().push(rows);
                     } else {
@@ -91,25 +94,44 @@ impl<'a> Stager<'a> {
         })
     }
 
-    /// Writes what the readers left over. The files are on the store after [`Uploads::flush`].
+    /// Writes what the readers put aside or left over. The files are on the store after [`Uploads::flush`].
     pub fn finish(self) -> Result<Vec<Staged>> {
+        for round in 1.. {
+            let Some(buckets) = Some(self.buckets.take()).filter(|buckets| !buckets.is_empty()).map(Queue::new) else {
+                break;
+            };
+            threads::on_each(self.settings.readers, || {
+                std::iter::from_fn(|| buckets.next()).try_for_each(|bucket| self.write_bucket(bucket, round))
+            })?;
+        }
         let next = || self.leftovers.lock().expect("no holder panics").pop_first();
-        let write_leftovers = || {
-            while let Some((chunk, builders)) = next() {
-                let mut joined = PartBuilder::new(self.job.schema.fields());
-                for builder in builders {
-                    if joined.rows() > 0 && self.limits().exceeded_by(&[&joined, &builder]) {
-                        self.write(chunk, std::mem::replace(&mut joined, PartBuilder::new(self.job.schema.fields())))?;
-                    }
-                    joined.absorb(builder);
-                }
-                self.write(chunk, joined)?;
-            }
-            Ok::<_, Error>(())
-        };
-        threads::on_each(self.settings.readers, write_leftovers)?;
+        threads::on_each(self.settings.readers, || {
+            std::iter::from_fn(next).try_for_each(|(chunk, builders)| self.write_joined(chunk, builders))
+        })?;
         let staged = self.staged.into_inner().expect("no holder panics");
         if staged.len() > MAX_CHUNKS { Err(too_many_chunks()) } else { Ok(staged.into_values().collect()) }
+    }
+
+    fn write_bucket(&self, bucket: Vec<Piece>, round: u32) -> Result<()> {
+        let mut cutter = Cutter::new(self.job, self.limits(), self.buckets.dealer(round));
+        self.buckets.read(bucket, &mut |stored| cutter.push(&stored, &|chunk, rows| self.write(chunk, rows)))?;
+        cutter.finish()?.into_iter().try_for_each(|(chunk, rows)| {
+            let others = self.leftovers.lock().expect("no holder panics").remove(&chunk);
+            self.write_joined(chunk, others.into_iter().flatten().chain([rows]).collect())
+        })
+    }
+
+    /// In as few parts as the limits allow.
+    fn write_joined(&self, chunk: Interval, builders: Vec<PartBuilder<'a>>) -> Result<()> {
+        let mut builders = builders.into_iter();
+        let Some(mut joined) = builders.next() else { return Ok(()) };
+        for builder in builders {
+            match self.limits().exceeded_by(&[&joined, &builder]) {
+                true => self.write(chunk, std::mem::replace(&mut joined, builder))?,
+                false => joined.absorb(builder),
+            }
+        }
+        self.write(chunk, joined)
     }
 
     fn limits(&self) -> Limits {
@@ -145,52 +167,4 @@ impl<'a> Stager<'a> {
 /// The version that has no rows.
 pub fn empty(job: &Job, chunk: Interval) -> Staged {
     Staged::empty(chunk, job.schema.fields().to_vec(), job.format)
-}
-
-pub fn chunk_folder(job: &Job, chunk: Interval) -> String {
-    format!("{}/data/{}/", job.home(), chunk.slug())
-}
-
-/// Where one run keeps one chunk's files.
-pub fn folder(job: &Job, chunk: Interval, run: &str) -> String {
-    format!("{}{run}/", chunk_folder(job, chunk))
-}
-
-pub fn file_key(job: &Job, chunk: Interval, run: &str, number: usize) -> String {
-    format!("{}{number:05}.{}", folder(job, chunk, run), job.format.extension())
-}
-
-/// A staged file's bytes, having checked that they are the ones that were written. It blocks.
-pub fn fetch(uploads: &Uploads, file: &StagedFile) -> Result<Bytes> {
-    let damaged = |why: &str| {
-        Error::data(format!("the staged file {} {why}", uploads.store().address(&file.key)))
-            .note("Restore it from a backup, or give the chunk up with `delete` and load it again.")
-    };
-    let bytes = uploads.get(&file.key)?.ok_or_else(|| damaged("is gone"))?;
-    if format!("{:016x}", xxh3_64(&bytes)) == file.checksum {
-        Ok(bytes)
-    } else {
-        Err(damaged("has changed since it was written"))
-    }
-}
-
-/// Reads a staged file back as these fields. It blocks.
-pub fn read(uploads: &Uploads, staged: &Staged, file: &StagedFile, fields: &[Field], sink: Sink) -> Result<()> {
-    // Under a name that no file has, a field that the file holds as another kind reads as null.
-    let is_retyped = |field: &Field| staged.fields.iter().any(|own| own.name == field.name && own.kind != field.kind);
-    let readable = |field: &Field| Field {
-        name: if is_retyped(field) { format!(",{}", field.name) } else { field.name.clone() },
-        ..field.clone()
-    };
-    format::read(staged.format, fetch(uploads, file)?, &Vec::from_iter(fields.iter().map(readable)), sink)
-}
-
-/// A staged file as the part that it was made from. It blocks.
-pub fn read_part(uploads: &Uploads, staged: &Staged, file: &StagedFile) -> Result<Part> {
-    let mut rows = PartBuilder::new(&staged.fields);
-    read(uploads, staged, file, &staged.fields, &mut |stored| {
-        rows.append(&stored, None);
-        Ok(())
-    })?;
-    Ok(rows.finish())
 }

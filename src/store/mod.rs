@@ -64,6 +64,11 @@ impl Store {
         }
     }
 
+    /// Of an S3-compatible store.
+    pub fn endpoint(&self) -> Option<&str> {
+        if let Self::S3(s3) = self { s3.endpoint.as_deref() } else { None }
+    }
+
     pub async fn get(&self, key: &str) -> Result<Option<Bytes>> {
         match self {
             Self::Folder(folder) => folder.get(key).await,

@@ -27,6 +27,7 @@ use crate::job::Bucket;
 pub struct S3 {
     client: Client,
     pub bucket: String,
+    pub endpoint: Option<String>,
     prefix: String,
 }
 
@@ -57,7 +58,12 @@ impl S3 {
         if let Some(endpoint) = &bucket.endpoint {
             config = config.endpoint_url(endpoint).force_path_style(true);
         }
-        Self { client: Client::from_conf(config.build()), bucket: bucket.name.clone(), prefix: bucket.prefix.clone() }
+        Self {
+            client: Client::from_conf(config.build()),
+            bucket: bucket.name.clone(),
+            endpoint: bucket.endpoint.clone(),
+            prefix: bucket.prefix.clone(),
+        }
     }
 
     pub fn full_key(&self, key: &str) -> String {
@@ -81,10 +87,10 @@ impl S3 {
             Some(tag) => self.put(key, bytes.clone()).if_match(tag).send(),
             None => self.put(key, bytes.clone()).if_none_match("*").send(),
         };
-        // 409 means that another write was under way, and says nothing of who won.
+        // 409 means that another write was under way, and says nothing of who won. R2 answers 429 to writes in a row.
         let racing =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_jitter().with_max_times(5);
-        match put.retry(racing).when(|error| status(error) == Some(409)).await {
+        match put.retry(racing).when(|error| matches!(status(error), Some(409 | 429))).await {
             Ok(_) => Ok(true),
             Err(error) if status(&error) == Some(412) || error.code() == Some("NoSuchKey") => Ok(false),
             Err(error) if status(&error) == Some(501) => {

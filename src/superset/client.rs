@@ -30,7 +30,7 @@ impl Superset {
             config.url.as_str().trim_end_matches('/').to_owned(),
         );
         let mut superset = Self { http, base, token: None, csrf: None, database: Value::Null };
-        let user = json!({"username": config.username, "password": config.password.expose_secret(), "provider": "db"});
+        let user = json!({"username": config.username, "password": config.password.expose_secret(), "provider": config.provider});
         superset.token =
             superset.call(Method::POST, "security/login", Some(&user)).await?["access_token"].as_str().map(Into::into);
         superset.csrf =
@@ -96,6 +96,9 @@ impl Superset {
         );
         match (status.as_u16(), reply) {
             (200..300, Ok(reply)) => Ok(reply),
+            (400, _) if self.token.is_none() => Err(Error::usage(message).note(
+                "With LDAP, set `provider = \"ldap\"` under [superset]. With OAuth, Superset needs AUTH_API_LOGIN_ALLOW_MULTIPLE_PROVIDERS.",
+            )),
             (401, _) => Err(Error::usage(message).note("Check `username` and `password` under [superset].")),
             (403, _) => {
                 Err(Error::usage(message).note("The user must own the dataset, and be allowed to write datasets."))

@@ -28,10 +28,11 @@ impl Superset {
     /// Cached charts are made stale whatever else happens.
     pub async fn sync(&self, job: &Job, relations: &[Relation]) -> Result<Synced> {
         let (mut synced, mut clashes) = (Synced::default(), Vec::new());
-        for Relation { schema, name, columns } in relations {
-            let mut ids = self.datasets(name, Some(schema)).await?;
+        for Relation { catalog, schema, name, columns } in relations {
+            let mut ids = self.datasets(name, Some(schema), catalog.as_ref()).await?;
             if ids.is_empty() && !columns.is_empty() {
-                let dataset = json!({"database": self.database, "schema": schema, "table_name": name});
+                let dataset =
+                    json!({"database": self.database, "catalog": catalog, "schema": schema, "table_name": name});
                 ids.push(self.call(Method::POST, "dataset/", Some(&dataset)).await?["id"].take());
             }
             synced.datasets += ids.len();
@@ -62,7 +63,7 @@ impl Superset {
     pub async fn charts_using(&self, job: &Job, columns: &[String]) -> Result<Vec<String>> {
         let mut titles = BTreeSet::new();
         let (name, schema) = job.table().map_or((&job.datasource, None), |table| (&table.name, table.schema.as_ref()));
-        for id in self.datasets(name, schema).await? {
+        for id in self.datasets(name, schema, None).await? {
             let names = self.dataset(&id).await?.depending_on(columns);
             let filters = json!([{"col": "datasource_id", "opr": "eq", "value": id}, {"col": "datasource_type", "opr": "eq", "value": "table"}]);
             for chart in self.list("chart", filters, &["id", "slice_name", "params"]).await? {
@@ -78,18 +79,25 @@ impl Superset {
         Ok(Dataset::new(self.call(Method::GET, &format!("dataset/{id}"), None).await?["result"].take()))
     }
 
-    /// The ids of the physical datasets on a table. One that names no schema is taken to mean this one.
-    async fn datasets(&self, table: &str, schema: Option<&String>) -> Result<Vec<Value>> {
+    /// The ids of the physical datasets on a table. One that names no schema or catalog is taken to mean this one.
+    async fn datasets(&self, table: &str, schema: Option<&String>, catalog: Option<&String>) -> Result<Vec<Value>> {
         let found = self
             .list(
                 "dataset",
                 json!([{"col": "table_name", "opr": "eq", "value": table}]),
-                &["id", "database.id", "sql", "schema"],
+                &["id", "database.id", "sql", "schema", "catalog"],
             )
             .await?;
         let is_ours = |dataset: &&Value| {
-            let own = dataset["schema"].as_str().filter(|own| !own.is_empty());
-            own.zip(schema).is_none_or(|(own, schema)| own == schema)
+            let fits = |key: &str, wanted: Option<&String>| {
+                dataset[key]
+                    .as_str()
+                    .filter(|own| !own.is_empty())
+                    .zip(wanted)
+                    .is_none_or(|(own, wanted)| own == wanted)
+            };
+            fits("schema", schema)
+                && fits("catalog", catalog)
                 && dataset["database"]["id"] == self.database
                 && dataset["sql"].as_str().is_none_or(str::is_empty)
         };

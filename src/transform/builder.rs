@@ -58,11 +58,18 @@ impl<'a> PartBuilder<'a> {
         // Writing a segment copies a dictionary twice, where it packs everything else.
         const COPIES_OF_TEXT: usize = 2;
         const SORTING_BYTES_PER_ROW: usize = 12;
+        // With many chunks open, what each needs for its first row adds up.
+        const BYTES_PER_DICTIONARY: usize = 4 << 10;
         let strings = |dictionary: &Dictionary| {
             let index = self.rows() * if dictionary.entries() <= FEW_ENTRIES { 2 } else { 10 };
-            index + dictionary.entries() * BYTES_PER_ENTRY + COPIES_OF_TEXT * dictionary.heap_bytes()
+            BYTES_PER_DICTIONARY
+                + index
+                + dictionary.entries() * BYTES_PER_ENTRY
+                + COPIES_OF_TEXT * dictionary.heap_bytes()
         };
-        let column = |column: &Collected| column.ints.bytes() + column.dictionary.as_ref().map_or(0, strings);
+        let column = |column: &Collected| {
+            size_of::<Collected>() + column.ints.bytes() + column.dictionary.as_ref().map_or(0, strings)
+        };
         self.rows() * SORTING_BYTES_PER_ROW + self.columns.iter().map(column).sum::<usize>()
     }
 

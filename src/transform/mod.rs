@@ -18,7 +18,7 @@ pub use builder::PartBuilder;
 pub use dictionary::Dictionary;
 pub use flow::{Drain, Flow, Pour, Sink};
 pub use guess::guess_type;
-pub use number::decimal_text;
+pub use number::{decimal_text, plain_decimal};
 pub use pin::{LONGEST_DAY, Pinner, Tally, Window};
 pub use scalar::Scalar;
 pub use stored::{Cell, Stored, StoredColumn, array};

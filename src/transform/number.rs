@@ -119,8 +119,29 @@ pub fn scaled(value: &Scalar, scale: u32, round: bool) -> Result<i128, Invalid> 
             units.checked_mul(POWERS[(scale - own) as usize]).ok_or(TOO_LARGE)
         }
         Scalar::Int(value) => i128::from(*value).checked_mul(POWERS[scale as usize]).ok_or(TOO_LARGE),
+        Scalar::Text(text)
+            if let Some((units, own)) = plain_decimal(text.as_bytes())
+                && own <= scale =>
+        {
+            i128::from(units).checked_mul(POWERS[(scale - own) as usize]).ok_or(TOO_LARGE)
+        }
         other => scaled_from_digits(other, scale, round),
     }
+}
+
+/// The units and scale of up to 18 characters after the sign, if they are digits and at most one point.
+pub fn plain_decimal(text: &[u8]) -> Option<(i64, u32)> {
+    let unsigned = text.strip_prefix(b"-").unwrap_or(text);
+    let (mut units, mut scale) = (0, None);
+    for (at, &byte) in Some(unsigned).filter(|digits| digits.len() <= 18)?.iter().enumerate() {
+        match byte {
+            b'0'..=b'9' => units = units * 10 + i64::from(byte - b'0'),
+            b'.' if scale.is_none() => scale = Some((unsigned.len() - at - 1) as u32),
+            _ => return None,
+        }
+    }
+    let has_digits = unsigned.len() > usize::from(scale.is_some());
+    has_digits.then(|| (if unsigned.len() < text.len() { -units } else { units }, scale.unwrap_or(0)))
 }
 
 fn scaled_from_digits(value: &Scalar, scale: u32, round: bool) -> Result<i128, Invalid> {

@@ -56,12 +56,19 @@ pub fn is_doubtful_elsewhere(value: &Scalar, format: Option<&TimeFormat>, zone: 
 }
 
 /// When a day begins in a zone, in milliseconds since 1970.
+#[inline]
 pub fn midnight(days: i32, zone: Tz) -> Option<i64> {
+    if zone == Tz::UTC && RANGE.contains(&i64::from(days).saturating_mul(DAY_MICROS)) {
+        return Some(i64::from(days) * (DAY_MICROS / 1000));
+    }
     Some(first_instant(zone, NaiveDate::from_epoch_days(days)?.and_time(NaiveTime::MIN))?.timestamp_millis())
 }
 
 /// The day that an instant falls on in a zone, in days since 1970.
 pub fn day_of(millis: i64, zone: Tz) -> i32 {
+    if zone == Tz::UTC {
+        return millis.div_euclid(DAY_MICROS / 1000) as i32;
+    }
     DateTime::from_timestamp_millis(millis).unwrap_or_default().with_timezone(&zone).date_naive().to_epoch_days()
 }
 

@@ -64,3 +64,14 @@ fn legacy_null_mode_is_refused() {
     scene.ingest(HOUR, &[]).fails(3, &["legacy null mode", "useDefaultValueForNull=false"]);
     assert_eq!(druid::tasks(&scene.name).len(), 0);
 }
+
+#[test]
+#[ignore = "needs scripts/stack up druid27"]
+fn a_first_load_that_no_server_takes_is_withdrawn() {
+    let mut scene = Scene::prices("direct");
+    let rules = json!([{"type": "loadForever", "tieredReplicants": {"nowhere": 1}}]);
+    druid::call(&format!("/druid/coordinator/v1/rules/{}", scene.name), Some(&rules));
+    scene.druid += "load_timeout = '3s'";
+    scene.ingest(HOUR, &[]).fails(4, &["no Historical loaded", "were withdrawn"]);
+    assert_eq!(druid::segments(&scene.name).len(), 0);
+}

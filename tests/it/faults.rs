@@ -183,3 +183,46 @@ fn a_failed_upload_is_aborted() {
     assert_eq!(s3_keys("stage", &format!("tests/{}/data/", scene.name)), [""; 0]);
     assert_eq!(druid::tasks(&scene.name).len(), 0);
 }
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_task_whose_subtasks_get_no_slot_is_stopped() {
+    let (mut scene, mut parent) = (Scene::prices("indexer"), json!(null));
+    let state = |runner| json!({"statusCode": "RUNNING", "runnerStatusCode": runner});
+    let proxy = Proxy::before_druid(&mut scene, move |seen| match &seen.line {
+        line if line == "POST /druid/indexer/v1/task" => {
+            parent = serde_json::from_slice::<serde_json::Value>(&seen.body).unwrap()["id"].take();
+            Fault::Answer(json!({}))
+        }
+        line if line.ends_with("/status") => Fault::Answer(json!({"status": state("RUNNING")})),
+        line if line.contains("/tasks?") => Fault::Answer(
+            json!([{"id": "sub", "groupId": parent, "statusCode": "RUNNING", "runnerStatusCode": "PENDING"}]),
+        ),
+        _ => Fault::None,
+    });
+    scene.druid += "lock_timeout = '1s'";
+    scene.ingest(HOUR, &[]).fails(5, &["got no slot", "two slots"]);
+    assert_eq!(proxy.seen("/shutdown").len(), 1);
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn answers_that_lack_rows_neither_undo_a_load_nor_pass_for_an_empty_chunk() {
+    let (mut scene, mut lagging) = (Scene::prices("direct"), 0..4);
+    let lag = move |seen: &Seen| {
+        if seen.has("longSum") && lagging.next().is_some() { Fault::Answer(json!([])) } else { Fault::None }
+    };
+    let proxy = Proxy::before_druid(&mut scene, lag);
+    scene.ingest(HOUR, &[]).ends(&["loaded"]);
+    proxy.remove_from(&mut scene);
+
+    scene.store = "url = 'another'".to_owned();
+    scene.sqlite("DELETE FROM prices");
+    let _proxy =
+        Proxy::before_druid(
+            &mut scene,
+            |seen| if seen.has("timeseries") { Fault::Answer(json!([])) } else { Fault::None },
+        );
+    scene.ingest(HOUR, &[]).fails(4, &["cannot be counted"]);
+    assert_eq!(scene.served_prices(), FIRST_PRICES);
+}

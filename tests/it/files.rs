@@ -198,3 +198,29 @@ fn a_damaged_text_file_is_read_or_refused_as_bad_data() {
     }
     assert!((100..400).contains(&refused), "{refused}");
 }
+
+#[test]
+fn a_long_file_that_threads_share_gives_each_row_once_and_names_its_lines() {
+    let csv = |price: &str| format!("2026-03-01 10:00,\"a\nb\",{price}\n");
+    let json =
+        |price: &str| format!("{{\"at\": \"2026-03-01 10:00\", \"sku\": \"a\\nb\", \"price\": \"{price}\"}}\n\n");
+    for (header, row) in [("at,sku,price\n", &csv as &dyn Fn(&str) -> String), ("\n", &json)] {
+        let text = header.to_owned() + &String::from_iter((0..9000).map(|price| row(&price.to_string())));
+        let (mut rows, mut expected) = (
+            read("", "a", &text).unwrap(),
+            Vec::from_iter((0..9000).map(|price| format!("0 \"a\\nb\" {}", 100 * price))),
+        );
+        rows.sort();
+        expected.sort();
+        assert_eq!(rows, expected);
+        assert!(read("", "a", text + &row("x")).unwrap_err().message.contains("line 18002 of"));
+    }
+    let late = "{\"at\": \"2026-03-01 10:00\", \"sku\": \"a\"}\n".repeat(9000);
+    assert!(read("", "a", &late).unwrap_err().message.contains("no column `price`"));
+    assert_eq!(read("", "a", late + &json("1")).unwrap().len(), 9001);
+    let twice = "{\"at\": \"2026-03-01 10:00\", \"sku\": \"a\", \"price\": 1, \"price\": 2}";
+    assert!(read("", "a", twice).unwrap_err().message.contains("more than one column named `price`"));
+    assert!(
+        read("", "a", "at,sku,price\n2026-03-01 10:00,a,NA").unwrap_err().message.contains("as `null` under [source]")
+    );
+}

@@ -14,7 +14,8 @@ fn printed(scene: &Scene, arguments: &[&str]) -> String {
 #[ignore = "needs scripts/stack"]
 fn a_drafted_job_loads_as_it_is_and_passes_its_check() {
     let mut scene = Scene::new("").with_postgres().on_s3(&url(18333));
-    scene.pg(r#"CREATE TABLE t (id int PRIMARY KEY, at timestamptz, "Unit Price" numeric(12,2), free numeric, tag uuid, sold bool);
+    scene.pg(r#"CREATE TABLE t (id int, at timestamptz, "Unit Price" numeric(12,2), free numeric, tag uuid, sold bool,
+                                PRIMARY KEY (id) INCLUDE (sold));
                 INSERT INTO t VALUES (1, '2026-03-01 10:00', 4.5, 0.125, NULL, true)"#);
     scene.job =
         printed(&scene, &["init", "--database", "pg", "--table", "t", "--time", "at", "--datasource", &scene.name]);
@@ -58,6 +59,9 @@ fn files_are_drafted_from_their_values() {
         "epoch_s string long decimal(18,2) double boolean date"
     );
     assert_eq!(types(&["--files", "b.json"]), "timestamp long");
+    scene.write("c.csv", "delay,tail\n3,NA\nNA,N14228\n");
+    assert_eq!(types(&["--files", "c.csv"]), "long string");
+    assert!(printed(&scene, &["init", "--files", "c.csv"]).contains("null = \"NA\""));
     Ran::from(scene.bare(&["init", "--files", "b.json", "--time", "att"]).output().unwrap())
         .fails(2, &["did you mean `at`"]);
 }

@@ -17,6 +17,7 @@ mod jobs;
 mod layers;
 mod leases;
 mod limits;
+mod manual;
 mod partitions;
 mod postgres;
 mod repairs;

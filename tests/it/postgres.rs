@@ -50,6 +50,7 @@ fn every_type_converts_or_is_named() {
         ("1042.0::float8", "'string'", "1042"),
         ("'ab'::char(4)", "'string'", "ab"),
         ("'00000000-0000-0000-0000-00000000000A'::uuid", "'string'", "00000000-0000-0000-0000-00000000000a"),
+        ("'192.168.1.5'::inet", "'string'", "192.168.1.5"),
         ("ARRAY[1, NULL]", "'string'", "{1,NULL}"),
         ("decode('00ff', 'hex')", "'string'", "\\x00ff"),
         ("'NaN'::float8", "{ type = 'double', on_invalid = 'null' }", "null"),
@@ -210,4 +211,17 @@ fn a_table_that_is_being_refilled_is_never_read_as_empty() {
             read => assert_eq!(read.unwrap(), ["2"], "{source}"),
         }
     }
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_policy_hides_rows_only_from_a_role_that_asks_for_that() {
+    let mut scene = scene("", "table = 't'", "'long'").with_postgres();
+    scene.pg("CREATE TABLE t AS SELECT timestamptz '2026-03-01 10:00Z' AS at, v FROM generate_series(1, 2) v;
+              ALTER TABLE t ENABLE ROW LEVEL SECURITY; CREATE POLICY few ON t USING (v = 1);
+              CREATE ROLE {name} LOGIN; GRANT USAGE ON SCHEMA {name} TO {name}; GRANT SELECT ON t TO {name}");
+    scene.postgres = scene.postgres.replace("postgres@", &format!("{}@", scene.name));
+    assert!(open(&scene, HOUR).and_then(drain).unwrap_err().message.contains("BYPASSRLS"));
+    scene.pg("ALTER ROLE {name} SET row_security = on");
+    assert_eq!(open(&scene, HOUR).and_then(drain).unwrap(), ["1"]);
 }

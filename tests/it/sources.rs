@@ -194,3 +194,53 @@ fn mysql_counts_zero_times_and_refuses_bounds_whose_clock_is_in_doubt() {
     scene.job = job("table = '{name}'\nbefore = 'SET @since = {{start}}'");
     scene.ingest(HOUR, &[]).fails(2, &["bounds are in UTC"]);
 }
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_change_is_found_whichever_clock_stamped_it() {
+    for (database, zone, now) in [
+        ("pg", "UTC", "localtimestamp"),
+        ("my", "Asia/Seoul", "UTC_TIMESTAMP()"),
+        ("lite", "Europe/Berlin", "datetime('now')"),
+    ] {
+        let mut scene = Scene::new(&format!(
+            "datasource = '{{name}}'\ngranularity = 'all'\ntimezone = '{zone}'\nmode = 'upsert'\nkey = 'id'\nengine = 'direct'
+             source = {{ database = '{database}', table = '{{name}}', changed_at = 'stamp' }}\ncolumns = {{ id = 'long' }}"
+        ))
+        .with_postgres();
+        scene.postgres = scene.postgres.replace("?options=", "?options=-cTimeZone%3DAmerica/New_York%20");
+        let scene = scene.with_mysql("");
+        let run = |sql: &str| match (database, sql.replace("{name}", &scene.name)) {
+            ("pg", sql) => {
+                drop(scene.pg(&format!("SET TimeZone = 'America/New_York'; {}", sql.replace("DATETIME", "timestamp"))))
+            }
+            ("my", sql) => mysql(&sql),
+            (_, sql) => scene.sqlite(&sql),
+        };
+        run("CREATE TABLE {name} (id INT, stamp DATETIME)");
+        for id in ["1", "2"] {
+            run(&format!("INSERT INTO {{name}} VALUES ({id}, {now})"));
+            assert_eq!(scene.upsert().each("rows"), [id], "{database}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn mysql_gives_computed_values_whole_or_not_at_all() {
+    let job = |zone: &str, pinned: &str, value: &str| {
+        format!(
+            "datasource = '{{name}}'\ngranularity = 'all'\ntimezone = '{zone}'\nengine = 'direct'\ncolumns = {{ v = '{pinned}' }}
+             [source]\ndatabase = 'my'\nbefore = 'SET group_concat_max_len = 4'\nquery = 'SELECT {value} AS v FROM {{name}}'"
+        )
+    };
+    let mut scene = Scene::new("").with_mysql("");
+    mysql(&format!("CREATE TABLE {0} (flag BIT(1), name TEXT); INSERT INTO {0} VALUES (1, 'longer')", scene.name));
+    scene.job = job("UTC", "string", "GROUP_CONCAT(name)");
+    scene.ingest("all", &[]).fails(3, &["cut the result short"]);
+    scene.job = job("Europe/Berlin", "timestamp", "FROM_UNIXTIME(1772359200)");
+    scene.ingest("all", &[]).fails(2, &["computes `v`", "UNIX_TIMESTAMP"]);
+    scene.job = job("UTC", "long", "COALESCE(flag, flag)");
+    scene.ingest("all", &[]).ends(&["loaded"]);
+    assert_eq!(lines(druid::scan(&scene.name, &["v"])), ["1"]);
+}

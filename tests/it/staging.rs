@@ -202,3 +202,21 @@ fn files_for_the_indexer_are_each_in_order_of_time_and_share_out_the_strings() {
     }
     assert_eq!(digest, whole.digest);
 }
+
+#[test]
+fn rows_that_are_spread_over_more_chunks_than_memory_can_fill_still_give_each_one_file() {
+    // With few chunks they are put aside when memory is full, and with many at once.
+    for (hours, memory) in [(40, 600_000), (700, 600_000)] {
+        let scene = Scene::new(PRICES_JOB);
+        scene.sqlite(&format!(
+            "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 13999)
+             INSERT INTO prices SELECT datetime('2026-03-01', (i % {hours}) || ' hours'), nullif('sku-' || i % 91, 'sku-3'), i FROM n"
+        ));
+        let [tight, roomy] =
+            [memory, 1 << 30].map(|memory| stage_in(&scene, &format!("2026-03-01/PT{hours}H"), memory).unwrap());
+        for (hour, (tight, roomy)) in tight.iter().zip(&roomy).enumerate() {
+            let sum: i64 = (hour as i64..14_000).step_by(hours).sum();
+            assert_eq!((tight.files.len(), tight.figures.sums["price_e2"], tight.digest), (1, 100 * sum, roomy.digest));
+        }
+    }
+}

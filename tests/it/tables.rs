@@ -155,6 +155,9 @@ fn a_table_that_does_not_fit_or_a_row_that_it_refuses_changes_nothing() {
     own.pg("CREATE VIEW cheap AS SELECT at, sku, price FROM {name} WHERE price < 3");
     let own = Scene { job: own.job.replace("table = '{name}'", "query = 'TABLE cheap'"), ..own };
     own.ingest(HOUR, &[]).fails(2, &["the job's own source"]);
+    let hooked = "before = 'CREATE TEMP TABLE one AS SELECT'\nquery = 'SELECT * FROM cheap, one'";
+    let own = Scene { job: own.job.replace("query = 'TABLE cheap'", hooked), ..own };
+    own.ingest(HOUR, &[]).fails(2, &["the job's own source"]);
 }
 
 #[test]
@@ -412,6 +415,19 @@ fn the_view_of_a_clustered_job_gives_back_the_source() {
     scene.run("verify", &[]).fails(3, &[]);
     scene.run("rollback", &["--interval", HOUR]).fails(3, &["do not have their members"]);
     load();
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn the_view_of_a_plain_table_gains_the_jobs_new_columns() {
+    let mut scene = Scene::sample("price_list").with_postgres().into_table();
+    scene.pg_sample("price_list.sql", &[(":skus", "2"), (":noise", "0")]);
+    scene.pg("ALTER TABLE price_list ADD note text DEFAULT 'new';
+              CREATE TABLE {name} (listed_at timestamptz, sku text, list_price numeric, note text, group_key text, member_count int)");
+    scene.ingest(HOUR, &[]).ends(&["loaded"]);
+    scene.job = scene.job.replace("[cluster]", "note = 'string'\n[cluster]");
+    scene.ingest(HOUR, &[]).ends(&["loaded"]);
+    assert_eq!(scene.pg_lines("SELECT DISTINCT note FROM {name}_joined"), ["new"]);
 }
 
 #[test]

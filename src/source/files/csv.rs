@@ -1,92 +1,136 @@
 //! CSV, with a header or, as AWS DMS writes it, without.
 
-use std::io::BufRead;
 use std::iter::once;
+use std::sync::Mutex;
 
 use super::Rows;
 use super::dialect::{Decimal, find_header, plain_number};
-use super::records::Records;
+use super::file::Text;
+use super::records::{Lot, Records};
 use crate::error::Result;
 use crate::job::Layout;
 use crate::schema::{Column, Op, Type};
 use crate::transform::Scalar;
 
-pub fn read(head: &[u8], input: impl BufRead, rows: &mut Rows) -> Result<()> {
-    let (columns, options) = (rows.columns(), rows.queue.options.clone());
-    // A DMS row may well hold a column's name, but hardly most of them.
-    let header = find_header(head, options.delimiter, columns)
-        .filter(|header| options.layout == Layout::Plain || header.known * 2 > columns.len());
-    let delimiter = header.as_ref().map(|header| header.delimiter).or(options.delimiter).unwrap_or(b',');
-    let decimal = match options.decimal {
-        Some(mark) => Decimal::Given(mark),
-        None if delimiter == b',' || options.layout == Layout::Dms => Decimal::LikelyPoint,
-        None => Decimal::Unknown,
-    };
+const NOT_UTF8: Scalar = Scalar::Unusable {
+    shown: "a value",
+    why: "it is not UTF-8; save the file as UTF-8, or set `encoding` under [source]",
+};
 
-    let mut records = Records::new(input, delimiter, header.as_ref().is_some_and(|header| header.is_spaced));
-    let advance =
-        |records: &mut Records<_>, rows: &Rows| records.advance().map_err(|error| rows.fault(records.line, error));
-    let mut has_row = advance(&mut records, rows)?;
-    while has_row && let Some(header) = header.as_ref().filter(|header| records.line < header.line) {
-        // A title has few cells. Anything fuller may be data, which must not be skipped.
-        if records.texts().iter().filter(|text| !text.is_empty()).count() > (header.known / 2).max(1) {
-            let why = format!("it looks like data, but the header is on line {}: put the header first", header.line);
-            return Err(rows.fault(records.line, why));
-        }
-        has_row = advance(&mut records, rows)?;
-    }
-    if !has_row {
-        return Ok(());
-    }
-    let (texts, width) = (records.texts(), records.count());
-    let names: Vec<&str> = texts.iter().map(String::as_str).collect();
-    let (positions, against) = if header.is_none() && options.layout == Layout::Dms {
-        (by_position(&names, rows).map_err(|why| rows.fault(records.line, why))?, "the first row")
-    } else {
-        let positions = rows.find_columns(&names)?;
-        rows.require(|column| positions[column].is_some(), &names, true)?;
-        has_row = advance(&mut records, rows)?;
-        (positions, "the header")
-    };
+pub struct Opened {
+    /// The header's, or else the first row's values.
+    names: Vec<String>,
+    has_header: bool,
+    /// Of each of the job's columns.
+    positions: Vec<Option<usize>>,
+    decimal: Decimal,
+    /// At the next row, if there is one.
+    records: Mutex<Option<Records<Text>>>,
+}
 
-    let op = columns.iter().position(|column| column.pinned == Type::Op);
-    let (mut is_checked, mut buffer) = (false, String::new());
-    while has_row {
-        if records.count() != width {
-            let column = names
-                .get(records.count())
-                .filter(|_| against == "the header")
-                .map(|name| format!(", so `{name}` is missing"));
-            let why =
-                format!("it has {} fields and {against} has {width}{}", records.count(), column.unwrap_or_default());
-            return Err(rows
-                .fault(records.line, why)
-                .note("A value that holds the separator must be in double quotes."));
+impl Opened {
+    /// None if the file has no rows and no header.
+    pub fn new(head: &[u8], input: Text, rows: &Rows) -> Result<Option<Self>> {
+        let (columns, options) = (rows.columns(), rows.options());
+        // A DMS row may well hold a column's name, but hardly most of them.
+        let header = find_header(head, options.delimiter, columns)
+            .filter(|header| options.layout == Layout::Plain || header.known * 2 > columns.len());
+        let delimiter = header.as_ref().map(|header| header.delimiter).or(options.delimiter).unwrap_or(b',');
+        let decimal = match options.decimal {
+            Some(mark) => Decimal::Given(mark),
+            None if delimiter == b',' || options.layout == Layout::Dms => Decimal::LikelyPoint,
+            None => Decimal::Unknown,
+        };
+
+        let mut records = Records::new(input, delimiter, header.as_ref().is_some_and(|header| header.is_spaced));
+        let mut has_row = advance(&mut records, rows)?;
+        while has_row && let Some(header) = header.as_ref().filter(|header| records.line < header.line) {
+            // A title has few cells. Anything fuller may be data, which must not be skipped.
+            if records.texts().iter().filter(|text| !text.is_empty()).count() > (header.known / 2).max(1) {
+                let why =
+                    format!("it looks like data, but the header is on line {}: put the header first", header.line);
+                return Err(rows.fault(records.line, why));
+            }
+            has_row = advance(&mut records, rows)?;
         }
-        let is_delete =
-            || op.and_then(|op| positions[op]).is_some_and(|at| Op::parse(&records.texts()[at]) == Some(Op::Delete));
-        if !is_checked && !is_delete() {
-            rows.require(|column| positions[column].is_some() || columns[column].pinned == Type::Op, &names, false)?;
-            is_checked = true;
+        if !has_row {
+            return Ok(None);
         }
-        rows.pinner.number_next(records.line);
-        for (position, column) in columns.iter().enumerate() {
-            let value = match positions[position].map(|at| records.field(at)) {
-                None if column.pinned == Type::Op => Scalar::Text("I"),
-                None => Scalar::Null,
-                Some((b"", _)) if column.pinned == Type::Op && rows.is_full_load() => Scalar::Text("I"),
-                Some((field, quoted)) => value(field, quoted, column, &options.null, decimal, &mut buffer),
-            };
-            if position > 0 {
-                rows.pinner.extend(position, once(value));
-            } else if !rows.pinner.admit(&value) {
-                break;
+        let texts = records.texts();
+        let names: Vec<&str> = texts.iter().map(String::as_str).collect();
+        let has_header = header.is_some() || options.layout == Layout::Plain;
+        let positions = match has_header {
+            true => rows.find_columns(&names)?,
+            false => by_position(&names, rows).map_err(|why| rows.fault(records.line, why))?,
+        };
+        if has_header {
+            rows.require(|column| positions[column].is_some(), &names, true)?;
+            has_row = advance(&mut records, rows)?;
+        }
+        Ok(Some(Self { names: texts, has_header, positions, decimal, records: Mutex::new(has_row.then_some(records)) }))
+    }
+
+    pub fn read(&self, rows: &mut Rows) -> Result<()> {
+        let (columns, null, is_full_load) = (rows.columns(), rows.options().null.clone(), rows.is_full_load());
+        let op = columns.iter().position(|column| column.pinned == Type::Op).and_then(|op| self.positions[op]);
+        let (mut lot, mut is_checked, mut buffer) = (Lot::default(), false, String::new());
+        while self.take(&mut lot, rows)? {
+            let texts = lot.texts();
+            for (row, &line) in lot.lines.iter().enumerate() {
+                let field = |at: usize| texts(row * self.names.len() + at);
+                if !is_checked && op.and_then(|at| Op::parse(field(at).0?)) != Some(Op::Delete) {
+                    let has = |column: usize| self.positions[column].is_some() || columns[column].pinned == Type::Op;
+                    rows.require(has, &Vec::from_iter(self.names.iter().map(String::as_str)), false)?;
+                    is_checked = true;
+                }
+                rows.pinner.number_next(line);
+                for (position, column) in columns.iter().enumerate() {
+                    let value = match self.positions[position].map(field) {
+                        None if column.pinned == Type::Op => Scalar::Text("I"),
+                        None => Scalar::Null,
+                        Some((None, _)) => NOT_UTF8,
+                        Some((Some(""), _)) if column.pinned == Type::Op && is_full_load => Scalar::Text("I"),
+                        Some((Some(text), quoted)) => value(text, quoted, column, &null, self.decimal, &mut buffer),
+                    };
+                    if position > 0 {
+                        rows.pinner.extend(position, once(value));
+                    } else if !rows.pinner.admit(&value) {
+                        break;
+                    }
+                }
+            }
+            rows.flush()?;
+        }
+        Ok(())
+    }
+
+    /// Fills the lot with the next rows, if there are any. After a fault there are none.
+    fn take(&self, lot: &mut Lot, rows: &Rows) -> Result<bool> {
+        let mut shared = self.records.lock().expect("no holder panics");
+        let Some(mut records) = shared.take() else { return Ok(false) };
+        lot.clear();
+        while !lot.is_full() {
+            if records.count() != self.names.len() {
+                let against = if self.has_header { "the header" } else { "the first row" };
+                let missing = self.names.get(records.count()).filter(|_| self.has_header);
+                let missing = missing.map(|name| format!(", so `{name}` is missing")).unwrap_or_default();
+                let why = format!("it has {} fields and {against} has {}{missing}", records.count(), self.names.len());
+                return Err(rows
+                    .fault(records.line, why)
+                    .note("A value that holds the separator must be in double quotes."));
+            }
+            lot.push(&records);
+            if !advance(&mut records, rows)? {
+                return Ok(true);
             }
         }
-        rows.added(records.size())?;
-        has_row = advance(&mut records, rows)?;
+        *shared = Some(records);
+        Ok(true)
     }
-    Ok(())
+}
+
+fn advance(records: &mut Records<Text>, rows: &Rows) -> Result<bool> {
+    records.advance().map_err(|error| rows.fault(records.line, error))
 }
 
 /// Without a header, the fields are the job's columns in order, after the op if there is one more.
@@ -111,25 +155,28 @@ fn by_position(first: &[&str], rows: &Rows) -> Result<Vec<Option<usize>>, String
 }
 
 fn value<'a>(
-    field: &'a [u8],
+    text: &'a str,
     quoted: bool,
     column: &Column,
     null: &str,
     decimal: Decimal,
     buffer: &'a mut String,
 ) -> Scalar<'a> {
-    let Ok(text) = str::from_utf8(field) else {
-        return Scalar::Unusable {
-            shown: "a value",
-            why: "it is not UTF-8; save the file as UTF-8, or set `encoding` under [source]",
-        };
-    };
+    let is_number = matches!(column.pinned, Type::Long | Type::Double | Type::Decimal { .. });
     match column.pinned {
         _ if !quoted && (text == null || (text.is_empty() && column.keep)) => Scalar::Null,
         Type::String => Scalar::Text(text),
-        // These are no number or time, so they can mean nothing else.
-        _ if matches!(text.trim(), "" | "NULL" | "null" | "\\N") || text == null => Scalar::Null,
-        Type::Long | Type::Double | Type::Decimal { .. } => plain_number(text, decimal, buffer),
-        _ => Scalar::Text(text),
+        _ if text == null => Scalar::Null,
+        _ if is_number && decimal.leaves_alone(text) => Scalar::Text(text),
+        _ if !is_number && text.starts_with(|c: char| c.is_ascii_digit()) => Scalar::Text(text),
+        _ => match text.trim() {
+            // These are no number or time, so they can mean nothing else.
+            "" | "NULL" | "null" | "\\N" => Scalar::Null,
+            "NA" | "N/A" | "#N/A" => {
+                Scalar::Unusable { shown: text, why: "if that stands for null, give it as `null` under [source]" }
+            }
+            _ if is_number => plain_number(text, decimal, buffer),
+            _ => Scalar::Text(text),
+        },
     }
 }

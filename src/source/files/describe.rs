@@ -1,14 +1,12 @@
 //! The columns of the first file that a source matches.
 
-use std::io::Read;
-
 use indexmap::{IndexMap, IndexSet};
 use polars_arrow::datatypes::{ArrowDataType, Field};
 use serde::de::IgnoredAny;
 
 use super::dialect::find_header;
 use super::records::Records;
-use super::{BUFFER_BYTES, Content, list_files, no_match, parquet, sniff};
+use super::{Content, list_files, no_match, parquet};
 use crate::error::Result;
 use crate::job::Files;
 use crate::schema::{Column, DecimalForm, Type};
@@ -17,11 +15,8 @@ use crate::transform::is_pinnable;
 
 pub fn describe(options: &Files, known: &[Column]) -> Result<Vec<Described>> {
     let file = list_files(options)?.into_iter().next().ok_or_else(|| no_match(options))?;
-    let mut head = Vec::new();
-    match sniff(&file, options, false)? {
-        Content::Text(text) => {
-            text.take(BUFFER_BYTES as u64).read_to_end(&mut head).map_err(|error| file.unreadable(error))?
-        }
+    let head = match file.content(options, false)? {
+        Content::Text { head, .. } => head,
         Content::Parquet(mut handle) => {
             let (_, schema) = parquet::read_schema(&mut handle, &file)?;
             let describe = |field: &Field| {

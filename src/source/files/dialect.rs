@@ -1,7 +1,7 @@
 //! How a CSV file spells things: its separator, where its header is, and its numbers.
 
-use super::plain_name;
 use super::records::Records;
+use super::rows::plain_name;
 use crate::schema::Column;
 use crate::transform::Scalar;
 
@@ -43,13 +43,22 @@ pub enum Decimal {
     Unknown,
 }
 
+impl Decimal {
+    /// Whether a number is in the form that pinning reads.
+    #[inline]
+    pub fn leaves_alone(self, number: &str) -> bool {
+        let has_point = matches!(self, Self::LikelyPoint | Self::Given(b'.'));
+        !number.is_empty()
+            && number.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-' || (byte == b'.' && has_point))
+    }
+}
+
 /// A number without its digit grouping, and with a point. Anything else is left for pinning to refuse.
 pub fn plain_number<'a>(text: &'a str, decimal: Decimal, buffer: &'a mut String) -> Scalar<'a> {
     const AMBIGUOUS: &str =
         "its mark may group thousands or start a fraction; set `decimal` under [source] to \".\" or \",\"";
     let number = text.trim();
-    let is_plain = |byte: u8| byte.is_ascii_digit() || matches!(byte, b'-' | b'.');
-    if matches!(decimal, Decimal::LikelyPoint | Decimal::Given(b'.')) && number.bytes().all(is_plain) {
+    if decimal.leaves_alone(number) {
         return Scalar::Text(number);
     }
     let readings = [('.', ','), (',', '.')].map(|(point, group)| read(number, point, group));

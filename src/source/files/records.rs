@@ -4,6 +4,8 @@ use std::io::{self, BufRead};
 
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
+use crate::transform::Pinner;
+
 /// A quote that is never closed would otherwise take in the whole file.
 const MAX_RECORD_BYTES: usize = 64 << 20;
 
@@ -40,11 +42,7 @@ impl<R: BufRead> Records<R> {
         self.fields.len()
     }
 
-    pub fn size(&self) -> usize {
-        self.fields.last().map_or(0, |&(end, _)| end)
-    }
-
-    pub fn field(&self, position: usize) -> (&[u8], bool) {
+    fn field(&self, position: usize) -> (&[u8], bool) {
         let (start, (end, quoted)) =
             (position.checked_sub(1).map_or(0, |before| self.fields[before].0), self.fields[position]);
         (&self.bytes[start..end], quoted)
@@ -98,6 +96,44 @@ impl<R: BufRead> Records<R> {
                 }
                 ReadFieldResult::End => return Ok(false),
             }
+        }
+    }
+}
+
+/// The fields of some records, end to end.
+#[derive(Default)]
+pub struct Lot {
+    bytes: Vec<u8>,
+    /// Where each ends, and whether it was quoted.
+    fields: Vec<(usize, bool)>,
+    pub lines: Vec<u64>,
+}
+
+impl Lot {
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.fields.clear();
+        self.lines.clear();
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.lines.len() >= Pinner::FRAME_ROWS
+            || self.bytes.len() + size_of_val(&self.fields[..]) >= Pinner::FRAME_BYTES
+    }
+
+    pub fn push<R>(&mut self, Records { bytes, fields, line, .. }: &Records<R>) {
+        self.fields.extend(fields.iter().map(|&(end, quoted)| (self.bytes.len() + end, quoted)));
+        self.bytes.extend_from_slice(&bytes[..fields.last().map_or(0, |&(end, _)| end)]);
+        self.lines.push(*line);
+    }
+
+    /// Gives any field's text, unless it is not UTF-8, and whether it was quoted.
+    pub fn texts<'a>(&'a self) -> impl Fn(usize) -> (Option<&'a str>, bool) {
+        // One check of them all costs far less than one of each.
+        let whole = str::from_utf8(&self.bytes).ok();
+        move |at| {
+            let (start, (end, quoted)) = (at.checked_sub(1).map_or(0, |before| self.fields[before].0), self.fields[at]);
+            (whole.map_or_else(|| str::from_utf8(&self.bytes[start..end]).ok(), |whole| whole.get(start..end)), quoted)
         }
     }
 }

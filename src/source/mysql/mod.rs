@@ -8,7 +8,7 @@ use mysql_async::consts::{ColumnFlags, ColumnType};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Column, Row, Value};
 
-use super::filter::{Clock, TimeFilter};
+use super::filter::{Clock, TimeFilter, earliest_reading};
 use super::{Batch, Connection, Described, Opened, Request, Sink, Statement, sql};
 use crate::error::{Error, Result};
 use crate::job::{Relation, Server, Sql};
@@ -20,6 +20,7 @@ use values::{Meaning, declared_type, is_zero_date, scalar};
 
 /// Rows are pinned a column at a time, so they are taken in lots that stay in the processor's cache.
 const CACHED_ROWS: usize = 256;
+const SHORT_BYTES: usize = 128;
 
 pub fn open(database: &Server, source: &Sql, request: &Request) -> Result<Opened> {
     connect(database, source, request).map_err(|error| error.context(format!("database `{}`", database.name)))
@@ -27,7 +28,7 @@ pub fn open(database: &Server, source: &Sql, request: &Request) -> Result<Opened
 
 fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened> {
     let mut session = Session::connect(database)?;
-    let settled_until = Some(session.begin(database, &request.hooks)?);
+    let settled_until = session.begin(database, &request.hooks)?;
     let sources = |clock: Clock| match &source.relation {
         Relation::Table(table) => vec![(quote_table(table), request.window())],
         Relation::Query(query) => {
@@ -38,7 +39,12 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
     let described = columns(&mut session, &sources(UTC)[0].0)?;
     let names: Vec<String> = described.iter().map(|column| column.name_str().into_owned()).collect();
     let positions = sql::find_columns(request, &source.relation, &Vec::from_iter(names.iter().map(String::as_str)))?;
-    let selected = positions.iter().map(|&position| quote(&names[position])).collect::<Vec<_>>().join(", ");
+    let select = |&position: &usize| match described[position].column_type() {
+        // As it is, a column of bits comes as bytes, and one that is computed as digits.
+        ColumnType::MYSQL_TYPE_BIT => format!("CAST({} AS UNSIGNED)", quote(&names[position])),
+        _ => quote(&names[position]),
+    };
+    let selected = positions.iter().map(select).collect::<Vec<_>>().join(", ");
 
     let time = &described[positions[0]];
     let clock = match (time.column_type(), &request.schema.columns[0].format) {
@@ -63,17 +69,27 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
             .map(|condition| format!(" WHERE {condition}"));
         Statement { sql: format!("SELECT {selected} FROM {from}{}", String::from_iter(condition)), window }
     };
+    let has_instants =
+        time.column_type() == ColumnType::MYSQL_TYPE_TIMESTAMP || matches!(clock, Some(Clock::Epoch { .. }));
+    let settled_until = match has_instants {
+        true => settled_until,
+        false => earliest_reading(settled_until, request.schema.zone, session.server_offset()?),
+    };
     // A DATETIME has no zone, so a query's bounds must be on the same clock as its times.
     let has_time = request.schema.has_time;
     let clock = clock.filter(|_| has_time).unwrap_or(UTC);
     if matches!(clock, Clock::Local(zone) if zone != Tz::UTC) {
         refuse_doubtful_bounds(&mut session, source, positions[0])?;
     }
+    if let (Relation::Query(query), false) = (&source.relation, request.schema.zone == Tz::UTC) {
+        refuse_computed_times(&mut session, query)?;
+    }
     let statements = sources(clock).into_iter().map(statement).collect();
     Ok(Opened {
         statements,
         connections: vec![Box::new(Reader { session, has_time })],
-        settled_until,
+        settled_until: Some(settled_until),
+        tables: Vec::new(),
         is_shared_out: false,
     })
 }
@@ -95,6 +111,20 @@ fn refuse_doubtful_bounds(session: &mut Session, source: &Sql, time: usize) -> R
         .note("Select the column that they are compared with as the job's time, and total the rows with [group]."));
     }
     Ok(())
+}
+
+/// `FROM_UNIXTIME` gives a DATETIME in the session's zone, and `DATE_ADD` one in its argument's, and they look alike.
+fn refuse_computed_times(session: &mut Session, query: &str) -> Result<()> {
+    let is_doubtful =
+        |column: &Column| column.column_type() == ColumnType::MYSQL_TYPE_DATETIME && column.schema_ref().is_empty();
+    match prepare(session, sql::unbounded(query, literal))?.into_iter().find(is_doubtful) {
+        Some(column) => Err(Error::usage(format!(
+            "the query computes `{}`, so it is not known whether that is in UTC or local",
+            column.name_str()
+        ))
+        .note("If it is local, select CAST(… AS CHAR). If it is in UTC, select UNIX_TIMESTAMP(…) with `format = \"epoch_s\"`.")),
+        None => Ok(()),
+    }
 }
 
 const UTC: Clock = Clock::Local(Tz::UTC);
@@ -148,13 +178,15 @@ impl Connection for Reader {
         let Session { connection, runtime, .. } = &mut self.session;
         let mut result = runtime.block_on(connection.exec_iter(sql, ())).map_err(failure)?;
         let columns = result.columns().unwrap_or_default();
+        // Measuring a value costs more than pinning it, so those that must be short are not measured.
+        let long = Vec::from_iter((0..columns.len()).filter(|&at| columns[at].column_length() as usize > SHORT_BYTES));
         let (mut rows, mut has_ended) = (Vec::<Row>::new(), false);
         let (mut taken, mut bytes) = (0, 0);
         while !has_ended {
             let fill = async {
                 while rows.len() < CACHED_ROWS && bytes < Pinner::FRAME_BYTES {
                     let Some(row) = result.next().await? else { return Ok(true) };
-                    bytes += values::bytes(&row);
+                    bytes += 16 * columns.len() + long.iter().map(|&at| values::length(row.as_ref(at))).sum::<usize>();
                     rows.push(row);
                 }
                 Ok(false)
@@ -193,6 +225,6 @@ impl Connection for Reader {
                 (taken, bytes) = (0, 0);
             }
         }
-        Ok(())
+        if result.warnings() > 0 { self.session.check_warnings() } else { Ok(()) }
     }
 }

@@ -15,6 +15,8 @@ use crate::source::hooks::Hooks;
 use crate::tls::TlsOptions;
 
 const PATIENCE: Duration = Duration::from_secs(10);
+/// The protocol's own limit. The driver would apply the server's, which is for what it is sent, to rows as well.
+const MOST_PACKET_BYTES: usize = 1 << 30;
 /// The server converts every string, whatever its collation. It must wait for a reader that is busy, and cut no result short.
 const SETTINGS: &str =
     "SET NAMES utf8mb4, time_zone = '+00:00', net_write_timeout = 3600, sql_select_limit = 18446744073709551615";
@@ -31,13 +33,16 @@ impl Session {
         let url = database.url.expose_secret().replacen("mariadb:", "mysql:", 1);
         let (url, tls) = TlsOptions::take_from(&url, &database.folder)?;
         let options = Opts::from_url(&url).map_err(|error| Error::usage(format!("its URL cannot be read: {error}")))?;
+        // The driver would ask for TLS on a socket too, and then go on without it.
+        let ssl = tls.for_mysql().filter(|_| options.socket().is_none());
         let options = OptsBuilder::from_opts(options)
             .prefer_socket(false)
             .tcp_keepalive(Some(Duration::from_mins(1)))
+            .max_allowed_packet(Some(MOST_PACKET_BYTES))
             .init(vec![SETTINGS]);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::unavailable)?;
         let connect = async {
-            match Conn::new(options.clone().ssl_opts(tls.for_mysql())).await {
+            match Conn::new(options.clone().ssl_opts(ssl)).await {
                 Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
                     if tls.mode() == SslMode::Prefer =>
                 {
@@ -72,6 +77,29 @@ impl Session {
         Ok(now - 1000 * oldest)
     }
 
+    /// How far ahead of UTC the server's own zone is, in milliseconds.
+    pub(super) fn server_offset(&mut self) -> Result<i64> {
+        let query = "SELECT 1000 * TIMESTAMPDIFF(SECOND, NOW(), CONVERT_TZ(NOW(), '+00:00', @@global.time_zone))";
+        Ok(self
+            .runtime
+            .block_on(self.connection.query_first::<Option<i64>, _>(query))
+            .map_err(failure)?
+            .flatten()
+            .unwrap_or_default())
+    }
+
+    /// Fails if the last result has lost rows or values, of which the server only warns.
+    pub(super) fn check_warnings(&mut self) -> Result<()> {
+        const CUT_SHORT: [u16; 3] = [1260, 1301, 1931];
+        let warnings: Vec<(String, u16, String)> =
+            self.runtime.block_on(self.connection.query("SHOW WARNINGS")).map_err(failure)?;
+        match warnings.iter().find(|(_, code, _)| CUT_SHORT.contains(code)) {
+            Some((_, _, warning)) => Err(Error::data(format!("MySQL cut the result short: {warning}"))
+                .note("Raise group_concat_max_len or max_recursive_iterations in a `before` hook, or the server's max_allowed_packet.")),
+            None => Ok(()),
+        }
+    }
+
     pub fn execute(&mut self, sql: &str) -> Result<()> {
         self.runtime.block_on(self.connection.query_drop(sql)).map_err(failure)
     }
@@ -94,7 +122,7 @@ pub fn failure(error: mysql_async::Error) -> Error {
     let mysql_async::Error::Server(reply) = &error else {
         let message = format!("MySQL: {}", with_causes(&error));
         return if ["certificate", "SSL"].iter().any(|text| message.contains(text)) {
-            Error::usage(message)
+            Error::usage(message).note("Check `ssl-mode` and `ssl-ca`. A certificate must be X.509 version 3, and name the host to be verified.")
         } else {
             Error::unavailable(message)
         };

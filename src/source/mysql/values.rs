@@ -2,10 +2,10 @@
 
 use chrono::NaiveDate;
 use mysql_async::consts::{ColumnFlags, ColumnType::*};
-use mysql_async::{Column, Row, Value};
+use mysql_async::{Column, Value};
 
 use crate::schema::{DecimalForm, Type};
-use crate::transform::Scalar;
+use crate::transform::{Scalar, plain_decimal};
 
 const BINARY_CHARACTER_SET: u16 = 63;
 
@@ -16,7 +16,6 @@ pub enum Meaning {
     Bytes,
     Decimal,
     Signed,
-    Bits,
     Day,
     Instant,
     Other,
@@ -29,7 +28,6 @@ impl Meaning {
             MYSQL_TYPE_LONG | MYSQL_TYPE_LONGLONG if !column.flags().contains(ColumnFlags::UNSIGNED_FLAG) => {
                 Self::Signed
             }
-            MYSQL_TYPE_BIT => Self::Bits,
             MYSQL_TYPE_DATE => Self::Day,
             MYSQL_TYPE_TIMESTAMP => Self::Instant,
             MYSQL_TYPE_JSON => Self::Text,
@@ -42,16 +40,14 @@ impl Meaning {
 
 #[inline(always)]
 pub fn scalar(value: &Value, meaning: Meaning) -> Scalar<'_> {
-    let unsigned = |value: u64| value.try_into().map_or(Scalar::Decimal { units: value.into(), scale: 0 }, Scalar::Int);
     match *value {
         Value::NULL => Scalar::Null,
         Value::Int(value) => Scalar::Int(value),
-        Value::UInt(value) => unsigned(value),
+        Value::UInt(value) => value.try_into().map_or(Scalar::Decimal { units: value.into(), scale: 0 }, Scalar::Int),
         Value::Float(value) => Scalar::single(value),
         Value::Double(value) => Scalar::Float(value),
         Value::Bytes(ref bytes) => match meaning {
             Meaning::Decimal => decimal(bytes),
-            Meaning::Bits => unsigned(bytes.iter().fold(0, |bits, &byte| bits << 8 | u64::from(byte))),
             Meaning::Bytes => Scalar::Bytes(bytes),
             _ => Scalar::utf8(bytes),
         },
@@ -74,20 +70,28 @@ pub fn scalar(value: &Value, meaning: Meaning) -> Scalar<'_> {
     }
 }
 
-/// These three take the values of a column with that meaning, each of which is of one kind or null.
+/// These three take the values of a column with that meaning. The driver decodes each column as one kind, or null.
 #[inline(always)]
 pub fn text(value: &Value) -> Option<&[u8]> {
-    if let Value::Bytes(text) = value { Some(text) } else { None }
+    match value {
+        Value::Bytes(text) => Some(text),
+        Value::NULL => None,
+        _ => unreachable!("a string or a decimal comes as bytes"),
+    }
 }
 
 #[inline(always)]
 pub fn of_decimals(value: &Value) -> Scalar<'static> {
-    if let Value::Bytes(text) = value { decimal(text) } else { Scalar::Null }
+    text(value).map_or(Scalar::Null, decimal)
 }
 
 #[inline(always)]
 pub fn of_signed(value: &Value) -> Scalar<'static> {
-    if let Value::Int(int) = value { Scalar::Int(*int) } else { Scalar::Null }
+    match value {
+        Value::Int(int) => Scalar::Int(*int),
+        Value::NULL => Scalar::Null,
+        _ => unreachable!("a signed integer comes as one"),
+    }
 }
 
 pub fn is_zero_date(value: &Value) -> bool {
@@ -105,13 +109,10 @@ fn decimal(text: &[u8]) -> Scalar<'static> {
             u64::from(u32::from_le_bytes(*head)) << (8 * (8 - text.len())) | u64::from(u32::from_le_bytes(*tail)) << 32;
         return short_decimal(word);
     }
-    if text.len() > 18 {
-        return Scalar::LongDecimal(String::from_utf8_lossy(text).into());
+    match plain_decimal(text) {
+        Some((units, scale)) => Scalar::Decimal { units: units.into(), scale },
+        None => Scalar::LongDecimal(String::from_utf8_lossy(text).into()),
     }
-    let units =
-        text.iter().filter(|byte| byte.is_ascii_digit()).fold(0, |units, digit| units * 10 + i64::from(digit - b'0'));
-    let scale = text.iter().rev().position(|&byte| byte == b'.').unwrap_or(0) as u32;
-    Scalar::Decimal { units: if text.starts_with(b"-") { -units } else { units }.into(), scale }
 }
 
 /// The word has the characters, the last one highest, after any zero bytes.
@@ -129,10 +130,8 @@ fn short_decimal(word: u64) -> Scalar<'static> {
     Scalar::Decimal { units: (fours.wrapping_mul(10_000 << 32 | 1) >> 32).into(), scale }
 }
 
-pub fn bytes(row: &Row) -> usize {
-    (0..row.len())
-        .map(|position| if let Some(Value::Bytes(bytes)) = row.as_ref(position) { bytes.len() } else { 8 })
-        .sum()
+pub fn length(value: Option<&Value>) -> usize {
+    if let Some(Value::Bytes(bytes)) = value { bytes.len() } else { 0 }
 }
 
 /// The type that holds every value of the column.

@@ -8,7 +8,7 @@ use super::session::Session;
 use super::wire::Wire;
 use crate::error::Result;
 use crate::job::{Relation, Server};
-use crate::postgres::{failure, identity, resolve_table};
+use crate::postgres::{failure, resolve_table};
 use crate::schema::{DecimalForm, Type};
 use crate::source::{Described, sql};
 
@@ -20,8 +20,8 @@ pub fn describe(database: &Server, relation: &Relation) -> Result<Vec<Described>
             Relation::Query(query) => (sql::subquery(&sql::unbounded(query, literal)), Vec::new()),
             Relation::Table(name) => {
                 let table = resolve_table(client, name).await?;
-                let key = "SELECT a.attname::text FROM pg_index i JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = ANY (i.indkey)
-                           WHERE i.indrelid = to_regclass($1) AND i.indisprimary";
+                let key = "SELECT a.attname::text FROM pg_constraint k JOIN pg_attribute a ON a.attrelid = k.conrelid AND a.attnum = ANY (k.conkey)
+                           WHERE k.conrelid = to_regclass($1) AND k.contype = 'p'";
                 let key = client.query(key, &[&table]).await.map_err(failure)?;
                 (table, key.iter().map(|row| row.get::<_, String>(0)).collect())
             }
@@ -36,7 +36,8 @@ pub fn describe(database: &Server, relation: &Relation) -> Result<Vec<Described>
     })
 }
 
-/// The [`identity`] of each table that the relation reads, be it through a view. One that cannot be planned has none.
+/// The identity of each table that the relation reads, be it through a view. One that needs its `before` hook has
+/// none until it is opened.
 pub fn tables_read(database: &Server, relation: &Relation) -> Result<Vec<String>> {
     let session = Session::connect(database, chrono_tz::UTC)
         .map_err(|error| error.context(format!("database `{}`", database.name)))?;
@@ -48,17 +49,9 @@ pub fn tables_read(database: &Server, relation: &Relation) -> Result<Vec<String>
         // Parsing locks the tables that a statement names, and none of their partitions.
         session.client.batch_execute("BEGIN READ ONLY").await.map_err(failure)?;
         session.client.prepare(&format!("SELECT FROM {from}")).await.map_err(failure)?;
-        let locks = format!(
-            "SELECT {} FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'",
-            identity("relation")
-        );
-        session.client.query_typed(&locks, &[]).await.map_err(failure)
+        session.tables_used().await
     });
-    match locked {
-        Ok(rows) => Ok(rows.iter().map(|row| row.get(0)).collect()),
-        Err(error) if error.is_passing() => Err(error),
-        Err(_) => Ok(Vec::new()),
-    }
+    locked.or_else(|error| if error.is_passing() { Err(error) } else { Ok(Vec::new()) })
 }
 
 fn declared_type(column: &Column) -> Option<Type> {

@@ -7,6 +7,7 @@ mod wire;
 
 use futures::TryStreamExt;
 
+use super::filter::earliest_reading;
 use super::{Batch, Connection, Opened, Request, Sink};
 use crate::error::{Error, Result};
 use crate::job::{Server, Sql};
@@ -43,7 +44,10 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
         }
     };
 
-    let settled_until = first.settled_until;
+    let (zone, offset) = (request.schema.zone, first.server_offset);
+    let settled_until =
+        first.settled_until.map(|at| if plan.has_instants { at } else { earliest_reading(at, zone, offset) });
+    let tables = if request.hooks.prepares() { first.run(first.tables_used())? } else { Vec::new() };
     let mut sessions = vec![first];
     let wanted = cap.min(plan.statements.len());
     if wanted > 1 {
@@ -59,6 +63,7 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
     };
     Ok(Opened {
         settled_until,
+        tables,
         connections: sessions.into_iter().map(reader).collect(),
         statements: plan.statements,
         is_shared_out: plan.is_shared_out,

@@ -24,6 +24,8 @@ pub struct Plan {
     pub is_shared_out: bool,
     /// Whether compiling the read would take longer than the read.
     pub is_wide: bool,
+    /// Whether the first column's values are instants, and so need no zone.
+    pub has_instants: bool,
 }
 
 pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers: usize) -> Result<Plan> {
@@ -42,8 +44,8 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
     let (selected, wires): (Vec<String>, Vec<Wire>) = positions
         .iter()
         .map(|&position| {
-            let (wire, cast) = Wire::of(described.columns()[position].type_());
-            (quote(names[position]) + cast, wire)
+            let (wire, [before, after]) = Wire::of(described.columns()[position].type_());
+            (format!("{before}{}{after}", quote(names[position])), wire)
         })
         .unzip();
 
@@ -60,14 +62,11 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
         is_date: matches!(wires[0], Wire::Date),
     });
     let conditions = |slices| match (&filter, &request.scope) {
-        (_, Scope::Keys { column, values }) => key_filter(
-            &quote(names[positions[*column]]),
-            request.schema.columns[*column].pinned,
-            wires[*column],
-            values,
-        )
-        .into_iter()
-        .collect(),
+        (_, Scope::Keys { column, values }) => {
+            key_filter(&selected[*column], request.schema.columns[*column].pinned, wires[*column], values)
+                .into_iter()
+                .collect()
+        }
         (Some(filter), _) => filter.conditions(*window, slices),
         _ => Vec::new(),
     };
@@ -105,6 +104,7 @@ pub async fn plan(client: &Client, source: &Sql, request: &Request<'_>, readers:
     client.batch_execute(&format!("EXPLAIN {}", select(from, &conditions(1)))).await.map_err(failure)?;
     Ok(Plan {
         statements,
+        has_instants: matches!(filter.map(|filter| filter.clock), Some(Clock::Instant | Clock::Epoch { .. })),
         wires,
         any_time,
         is_shared_out: own_share.is_some(),
@@ -170,9 +170,8 @@ fn key_filter(column: &str, pinned: Type, wire: Wire, values: &[Cell]) -> Option
         _ => None,
     };
     let list = values.iter().map(literal).collect::<Option<Vec<_>>>()?.join(", ");
-    let cast = if matches!(wire, Wire::Text) { "::text" } else { "" };
     let or_null = if values.contains(&Cell::Null) { format!(" OR {column} IS NULL") } else { String::new() };
-    (!values.is_empty()).then(|| format!("({column}{cast} IN ({list}){or_null})"))
+    (!values.is_empty()).then(|| format!("({column} IN ({list}){or_null})"))
 }
 
 fn clock(wire: Wire, schema: &Schema) -> Option<Clock> {

@@ -7,13 +7,15 @@ use tokio_postgres::Client;
 use super::literal;
 use crate::error::{Error, Result};
 use crate::job::Server;
-use crate::postgres::{self, failure};
+use crate::postgres::{self, failure, identity};
 use crate::source::hooks::Hooks;
 
 pub struct Session {
     pub client: Client,
     /// For a new snapshot: the server's clock, or the start of its oldest visible transaction, just before.
     pub settled_until: Option<i64>,
+    /// How far ahead of UTC the server's own zone is, in milliseconds.
+    pub server_offset: i64,
     /// The socket is read on the thread that decodes it, which saves a hand-over for every few rows.
     runtime: Runtime,
     /// Set once its `after` hook is owed.
@@ -29,7 +31,7 @@ impl Session {
     fn try_connecting(database: &Server, zone: Tz, tries: usize) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::unavailable)?;
         let client = runtime.block_on(postgres::connect(database, tries))?;
-        Ok(Self { client, settled_until: None, runtime, hooks: None, zone })
+        Ok(Self { client, settled_until: None, server_offset: 0, runtime, hooks: None, zone })
     }
 
     /// Runs the `before` hook, and takes a new snapshot.
@@ -38,10 +40,12 @@ impl Session {
         session.hooks = Some((hooks.clone(), database.clone()));
         hooks.run_before(literal, |sql| session.execute(sql))?;
         // Any transaction that the snapshot misses is open now, or begins later.
-        let oldest =
-            "SELECT floor(1000 * extract(epoch FROM least(now(), min(xact_start))))::bigint FROM pg_stat_activity
-                      WHERE datname = current_database() AND backend_type <> 'autovacuum worker'";
-        session.settled_until = Some(session.run(session.client.query_typed_one(oldest, &[])).map_err(failure)?.get(0));
+        let oldest = "SELECT floor(1000 * extract(epoch FROM least(now(), min(xact_start))))::bigint,
+                    (SELECT 1000 * extract(epoch FROM timezone(reset_val, now()) - timezone('UTC', now()))::bigint
+                     FROM pg_settings WHERE name = 'TimeZone')
+             FROM pg_stat_activity WHERE datname = current_database() AND backend_type <> 'autovacuum worker'";
+        let row = session.run(session.client.query_typed_one(oldest, &[])).map_err(failure)?;
+        (session.settled_until, session.server_offset) = (Some(row.get(0)), row.get(1));
         session.read_only("").map(|()| session)
     }
 
@@ -56,7 +60,10 @@ impl Session {
             "SET LOCAL TimeZone = '{}'; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres",
             self.zone
         );
-        self.batch(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {snapshot} {settings}"))
+        // A policy must not hide rows unnoticed, unless the user or the role asks for that.
+        let policies = "SELECT set_config(name, 'off', true) FROM pg_settings
+                        WHERE name = 'row_security' AND source NOT IN ('client', 'user', 'database user', 'session')";
+        self.batch(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {snapshot} {settings}; {policies}"))
     }
 
     /// Runs a hook, in the job's zone.
@@ -87,6 +94,13 @@ impl Session {
             }
             None => Ok(()),
         }
+    }
+
+    /// The [`identity`] of each table that this transaction has used.
+    pub async fn tables_used(&self) -> Result<Vec<String>> {
+        let table = identity("relation");
+        let locks = format!("SELECT {table} FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'");
+        Ok(self.client.query_typed(&locks, &[]).await.map_err(failure)?.iter().map(|row| row.get(0)).collect())
     }
 
     /// It can be joined for as long as this session lasts.

@@ -26,24 +26,27 @@ pub enum Wire {
 }
 
 impl Wire {
-    /// The way to read a type, and the cast that it needs.
-    pub fn of(source: &Type) -> (Self, &'static str) {
-        match *source {
-            Type::BOOL => (Self::Bool, ""),
-            Type::INT2 => (Self::Int2, ""),
-            Type::INT4 => (Self::Int4, ""),
-            Type::INT8 => (Self::Int8, ""),
-            Type::FLOAT4 => (Self::Float4, ""),
-            Type::FLOAT8 => (Self::Float8, ""),
-            Type::NUMERIC => (Self::Numeric, ""),
-            Type::MONEY => (Self::Numeric, "::numeric"),
-            Type::TEXT | Type::VARCHAR => (Self::Text, ""),
-            Type::BYTEA => (Self::Bytes, ""),
-            Type::DATE => (Self::Date, ""),
-            Type::TIMESTAMP => (Self::Timestamp, ""),
-            Type::TIMESTAMPTZ => (Self::TimestampTz, ""),
-            _ => (Self::Text, "::text"),
-        }
+    /// The way to read a type, and the SQL that it needs on either side.
+    pub fn of(source: &Type) -> (Self, [&'static str; 2]) {
+        let wire = match *source {
+            Type::BOOL => Self::Bool,
+            Type::INT2 => Self::Int2,
+            Type::INT4 => Self::Int4,
+            Type::INT8 => Self::Int8,
+            Type::FLOAT4 => Self::Float4,
+            Type::FLOAT8 => Self::Float8,
+            Type::NUMERIC => Self::Numeric,
+            Type::TEXT | Type::VARCHAR => Self::Text,
+            Type::BYTEA => Self::Bytes,
+            Type::DATE => Self::Date,
+            Type::TIMESTAMP => Self::Timestamp,
+            Type::TIMESTAMPTZ => Self::TimestampTz,
+            Type::MONEY => return (Self::Numeric, ["", "::numeric"]),
+            // A cast would add `/32` to each address.
+            Type::INET => return (Self::Text, ["abbrev(", ")"]),
+            _ => return (Self::Text, ["", "::text"]),
+        };
+        (wire, ["", ""])
     }
 
     /// None if the bytes are not a value of this type.

@@ -52,19 +52,20 @@ impl Datasource {
         Ok(())
     }
 
-    /// Reads a chunk that has so many rows. It blocks.
-    pub fn export(&self, chunk: Interval, rows: u64, fields: &[Field], sink: Sink) -> Result<()> {
-        let names: Vec<&str> = fields.iter().filter(|field| field.loaded).map(|field| field.name.as_str()).collect();
+    /// Cuts a chunk that has so many rows into the intervals to [`Self::export`].
+    pub async fn pages(&self, chunk: Interval, rows: u64) -> Result<Vec<Interval>> {
         let pages = rows.div_ceil(ROWS_PER_QUERY) as i64;
-        let extent = Handle::current().block_on(self.druid.extent(chunk))?.unwrap_or(chunk);
+        let extent =
+            if pages > 1 { self.druid.extent(chunk).await?.unwrap_or(chunk) } else { chunk.within(Interval::ALL) };
         let cut =
             |page: i64| extent.start + (i128::from(extent.length()) * i128::from(page) / i128::from(pages)) as i64;
-        for page in 0..pages {
-            let scan = Handle::current()
-                .block_on(self.druid.scan(Interval { start: cut(page), end: cut(page + 1) }, &names))?;
-            scan.batches(&mut |rows| sink(stored(fields, &rows)))?;
-        }
-        Ok(())
+        Ok((0..pages).map(|page| Interval { start: cut(page), end: cut(page + 1) }).collect())
+    }
+
+    /// It blocks.
+    pub fn export(&self, runtime: &Handle, page: Interval, fields: &[Field], sink: Sink) -> Result<()> {
+        let names: Vec<&str> = fields.iter().filter(|field| field.loaded).map(|field| field.name.as_str()).collect();
+        runtime.block_on(self.druid.scan(page, &names))?.batches(&mut |rows| sink(stored(fields, &rows)))
     }
 }
 

@@ -92,8 +92,8 @@ impl Indexer {
                 "ioConfig": {"type": "index_parallel", "appendToExisting": false},
                 "tuningConfig": {"type": "index_parallel", "maxParseExceptions": 0, "maxSavedParseExceptions": 5},
             },
-            // A cluster may default to locks that let appended rows into the new version.
-            "context": {"forceTimeChunkLock": true, "useConcurrentLocks": false, "storeEmptyColumns": true},
+            // A cluster may default to locks that let appended rows in, or to marking every segment as compacted.
+            "context": {"forceTimeChunkLock": true, "useConcurrentLocks": false, "storeEmptyColumns": true, "storeCompactionState": false},
         });
         let spec = &mut task["spec"];
         if versions[0].files.is_empty() {
@@ -122,6 +122,11 @@ impl Indexer {
                 ["accessKeyId", "secretAccessKey"].iter().zip(self.access.variables.iter().flatten())
             {
                 source["properties"][property] = json!({"type": "environment", "variable": variable});
+            }
+            // With credentials of its own, a task does not take the cluster's endpoint in every release.
+            if let Some(endpoint) = self.store.endpoint().filter(|_| !source["properties"].is_null()) {
+                let client = json!({"enablePathStyleAccess": true});
+                merge(&mut source, json!({"endpointConfig": {"url": endpoint}, "clientConfig": client}));
             }
             source
         } else {

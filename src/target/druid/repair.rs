@@ -90,8 +90,8 @@ impl Datasource {
     /// Refuses if a segment that reaches outside the chunks holds any of their time, be it used or `retired`.
     pub async fn doomed(&self, chunks: &[Interval], retired: Vec<SegmentName>) -> Result<Doomed> {
         let Some(span) = Interval::span(chunks.iter().copied()) else { return Ok(Doomed::default()) };
-        let (timeline, unused) = tokio::join!(self.druid.timeline(span), self.druid.unused_around(span));
-        let segments: Vec<Segment> = timeline?.segments.into_iter().filter(|segment| !segment.is_tombstone()).collect();
+        let (timeline, unused) = tokio::try_join!(self.druid.timeline(span), self.druid.unused())?;
+        let segments: Vec<Segment> = timeline.segments.into_iter().filter(|segment| !segment.is_tombstone()).collect();
         let mut holders = segments.iter().map(Segment::name).chain(unused.unwrap_or(retired));
         match holders.find(|segment| segment.interval.overlaps(span) && !span.covers(segment.interval)) {
             Some(larger) => Err(Error::data(format!(
@@ -111,8 +111,9 @@ impl Datasource {
 
     /// Destroys the unused segments within a span.
     pub async fn kill(&self, id: &str, span: Interval) -> Result<()> {
-        self.druid
-            .run(id, &json!({"type": "kill", "id": id, "dataSource": self.druid.datasource, "interval": span}))
-            .await
+        let task = json!({"type": "kill", "id": id, "dataSource": self.druid.datasource, "interval": span});
+        self.druid.run(id, &task).await.map_err(|error| {
+            error.note("Druid forgets a segment before it deletes its file, so also look for files of that time in deep storage.")
+        })
     }
 }

@@ -26,9 +26,12 @@ impl Datasource {
             let segments: Vec<&Segment> =
                 timeline.visible(chunk).into_iter().filter(|one| !one.is_tombstone()).collect();
             let rows = counts.get(&chunk).filter(|_| !segments.is_empty()).map_or(0, |figures| figures.rows);
+            // Before Druid 31, an answer that fails midway looks whole. Segments of just this chunk do have rows in it.
+            let is_own = |one: &&Segment| one.interval == chunk && !one.is_tombstone();
+            let is_cut_short = rows == 0 && !segments.is_empty() && timeline.visible(chunk).iter().all(is_own);
             let found = Found {
                 // The Broker leaves out the rows of a segment that no server has, without a word.
-                rows: segments.iter().all(|segment| served.contains(&segment.id)).then_some(rows),
+                rows: (!is_cut_short && segments.iter().all(|segment| served.contains(&segment.id))).then_some(rows),
                 marks: segments.iter().filter(|one| !one.is_compacted()).map(|one| one.version.clone()).collect(),
                 newest_mark: timeline.newest_version(chunk).map(str::to_owned),
                 segments: segments.iter().map(|segment| segment.name()).sorted_by(|a, b| a.id.cmp(&b.id)).collect(),

@@ -9,9 +9,10 @@ use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::version::{Staged, Version};
 
-/// A segment that is moving between servers can be missing from one answer, so a mismatch must repeat.
-const MISMATCHES_TO_BELIEVE: u32 = 3;
-const BETWEEN_MISMATCHES: Duration = Duration::from_millis(500);
+/// A segment that is moving between servers can be missing from one answer, and a Router may ask a Broker that lags
+/// behind the others, so a mismatch must last.
+const MISMATCHES_TO_BELIEVE: u32 = 6;
+const BETWEEN_MISMATCHES: Duration = Duration::from_secs(1);
 const PAUSE_PER_CHUNK: Duration = Duration::from_millis(2);
 /// How often to look whether compaction has replaced the segments being waited for.
 const BETWEEN_LISTINGS: Duration = Duration::from_secs(3);
@@ -125,7 +126,7 @@ impl Datasource {
             cleared.extend(self.druid.is_loaded(span, false).await?.then_some(span));
         }
         let mut ready = Vec::new();
-        for (&chunk, Waiting { segments, .. }) in waiting.iter() {
+        for (&chunk, Waiting { segments, mismatches, .. }) in waiting.iter_mut() {
             let is_served = |segment: &&Segment| served.contains(&segment.id);
             let successors: Vec<&Segment> = timeline.visible(chunk).into_iter().filter(|s| s.is_compacted()).collect();
             if cleared.iter().any(|span| span.covers(chunk))
@@ -133,6 +134,8 @@ impl Datasource {
                 || (!successors.is_empty() && successors.iter().all(is_served))
             {
                 ready.push(chunk);
+            } else {
+                *mismatches = 0;
             }
         }
         let mut figures = self.figures(ready.iter().map(|chunk| waiting[chunk].staged)).await?;

@@ -111,7 +111,7 @@ impl Table<'_> {
     }
 
     /// The statement that the view needs, if any. A view can only gain columns at its end.
-    pub(super) async fn view(&self, link: &Link, table: &Described, layout: &Layout<'_>) -> Result<Option<String>> {
+    pub(super) async fn view(&self, link: &Link, table: &Described) -> Result<Option<String>> {
         let Some(cluster) = &self.job.cluster else { return Ok(None) };
         let (view, input) = (table.beside(link, VIEW).await?, &cluster.input.columns);
         let old = view.columns.iter().map(|column| column.name.as_str());
@@ -121,8 +121,7 @@ impl Table<'_> {
             let is_dimension = cluster.dimensions.iter().any(|&column| input[column].name == name);
             format!("{}.{}", if is_dimension { "m" } else { "r" }, quote(name))
         };
-        let is_needed = view.kind == Kind::Missing || layout.columns.iter().any(|native| native.is_new);
-        Ok(is_needed.then(|| {
+        Ok((names.len() > view.columns.len()).then(|| {
             format!(
                 "CREATE OR REPLACE VIEW {} AS SELECT {} FROM {} r JOIN {} m USING ({GROUP_KEY})",
                 view.quoted(),

@@ -140,6 +140,9 @@ impl<'a> Table<'a> {
 
     /// Refuses if the table is among those that the sources read, which are given by their [`identity`].
     pub async fn refuse_among(&self, read: &[String]) -> Result<()> {
+        if read.is_empty() {
+            return Ok(());
+        }
         let (link, table) = self.open().await?;
         let own = link.ask(&format!("SELECT {} FROM ({}) AS relatives", identity("oid"), table.relatives())).await?;
         match own.concat().iter().any(|own| read.contains(own)) {
@@ -204,7 +207,9 @@ impl<'a> Table<'a> {
     pub async fn relations(&self) -> Result<Vec<Relation>> {
         let (link, table) = self.open().await?;
         let view = if self.job.cluster.is_some() { Some(table.beside(&link, mapping::VIEW).await?) } else { None };
+        let catalog = link.value("SELECT current_database()").await?;
         let relation = |Described { schema, name, columns, .. }| Relation {
+            catalog: Some(catalog.clone()),
             schema,
             name,
             columns: columns.into_iter().map(|column| (column.name, column.shown.to_uppercase())).collect(),

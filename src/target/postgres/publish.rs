@@ -72,7 +72,7 @@ impl Table<'_> {
             }
         }
         let mut statements = self.alterations(&table, &layout);
-        statements.extend(self.view(&link, &table, &layout).await?);
+        statements.extend(self.view(&link, &table).await?);
         if table.kind != Kind::Plain {
             statements.extend(self.swap(&link, &table, &layout, versions).await?);
         }

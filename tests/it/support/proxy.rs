@@ -34,6 +34,8 @@ pub enum Fault {
     /// The service never sees the request.
     Refuse(u16),
     Redirect(String),
+    /// The service never sees the request, which gets this reply.
+    Answer(serde_json::Value),
     /// The service acts, and its reply is lost.
     LoseReply,
     /// The service gets this body instead.
@@ -68,6 +70,7 @@ impl Proxy {
                 Fault::Redirect(to) => {
                     return Response::builder().status(307).header("location", to).body(Body::empty()).unwrap();
                 }
+                Fault::Answer(reply) => return Response::new(reply.to_string().into()),
                 Fault::Refuse(status) => return bare(*status),
                 Fault::Rewrite(text) => (body, _) = (text.clone().into(), head.headers.remove("content-length")),
                 _ => {}
