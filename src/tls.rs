@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use mysql_async::{ClientIdentity, SslOpts};
+use mysql::{ClientIdentity, SslOpts};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
@@ -79,17 +79,12 @@ impl TlsOptions {
 
     /// None for a connection without TLS.
     pub fn for_mysql(&self) -> Option<SslOpts> {
-        let identity = self
-            .certificate
-            .clone()
-            .zip(self.key.clone())
-            .map(|(certificate, key)| ClientIdentity::new(certificate.into(), key.into()));
+        let identity = self.certificate.clone().zip(self.key.clone());
+        // The driver trusts the public authorities beside any other, so the name must always be checked.
         let options = SslOpts::default()
-            .with_client_identity(identity)
-            .with_root_certs(self.root.iter().map(|root| root.clone().into()).collect())
-            .with_disable_built_in_roots(self.root.is_some())
-            .with_danger_accept_invalid_certs(self.root.is_none() && self.mode < Mode::VerifyCa)
-            .with_danger_skip_domain_validation(self.mode < Mode::VerifyFull);
+            .with_client_identity(identity.map(|(certificate, key)| ClientIdentity::new(certificate, key)))
+            .with_root_cert_path(self.root.clone())
+            .with_danger_accept_invalid_certs(self.root.is_none() && self.mode < Mode::VerifyCa);
         (self.mode != Mode::Disable).then_some(options)
     }
 

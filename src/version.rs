@@ -1,5 +1,7 @@
 //! A chunk's complete rows, as immutable files on the store.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::figures::{Digest, Figures};
@@ -151,6 +153,10 @@ pub struct Feed {
     pub keyed_by: String,
     /// Changes before this time, in epoch milliseconds, are all applied.
     pub watermark: Option<i64>,
+    /// The database's time at the last read, and the transactions then open whose start it hid, each with the earliest.
+    pub read_at: Option<i64>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unseen: BTreeMap<String, i64>,
     /// Whether `locations` describes the chunks as they are. A load in another mode makes it stale.
     pub is_indexed: bool,
     /// Each key's chunk. This and the others name the root of a sorted map on the store, unless it is empty.

@@ -39,7 +39,7 @@ pub struct Sql {
     pub split_by: Option<String>,
     pub changed_at: Option<String>,
     /// How far the watermark stays behind, for commits that come late.
-    pub overlap: Duration,
+    pub overlap: Option<Duration>,
     pub hooks: Hooks,
 }
 
@@ -194,7 +194,7 @@ impl SourceTable {
             relation,
             split_by: self.split_by.clone(),
             changed_at: self.changed_at.clone().map(Spanned::into_inner),
-            overlap: overlap.unwrap_or(Duration::from_mins(5)),
+            overlap,
             hooks: Hooks {
                 before: OneOrMore::list(&self.before),
                 after: OneOrMore::list(&self.after),

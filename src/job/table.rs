@@ -136,7 +136,7 @@ impl Job {
             relation: Relation::Query(format!("SELECT {} FROM {}", columns.join(", "), table.quoted())),
             split_by: None,
             changed_at: None,
-            overlap: Duration::ZERO,
+            overlap: None,
             hooks: Hooks::default(),
         };
         let source = Source { name: table.name.clone(), schema: schema.clone(), origin: Origin::Sql(sql), op: None };

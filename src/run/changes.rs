@@ -1,13 +1,17 @@
 //! Which of a source's rows are an upsert's changes, and remembering that they were read.
 
+use std::time::Duration;
+
 use super::Run;
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::job::{Layout, Origin as Source};
 use crate::merge::{Merge, Origin};
-use crate::source::{Scope, SourceFile, list_files};
+use crate::source::{Scope, Settled, SourceFile, list_files};
 use crate::transform::Flow;
 use crate::version::Feed;
+
+const DEFAULT_OVERLAP: Duration = Duration::from_mins(5);
 
 /// Files whose entry in the feed is missing or out of date.
 #[derive(Default)]
@@ -26,10 +30,9 @@ impl Run<'_> {
         };
         let noticed = self.notice(feed)?;
         let reading = self.open(self.scope_of_changes(feed, &noticed))?;
-        if let Some(sql) = source.sql() {
-            let settled = reading.settled_until().filter(|_| sql.changed_at.is_some());
-            feed.watermark =
-                settled.map(|settled| settled.saturating_sub(sql.overlap.as_millis() as i64).max(Interval::ALL.start));
+        match source.sql().filter(|sql| sql.changed_at.is_some()).zip(reading.settled()) {
+            Some((sql, settled)) => advance(feed, settled, sql.overlap.unwrap_or(DEFAULT_OVERLAP)),
+            None => feed.watermark = None,
         }
         self.read_into(merge, reading, Origin::Change, None)?;
 
@@ -85,4 +88,12 @@ impl Run<'_> {
         }
         Ok(noticed)
     }
+}
+
+/// A transaction whose start cannot be seen began after the last read that did not find it open.
+fn advance(feed: &mut Feed, Settled { until, unseen }: &Settled, overlap: Duration) {
+    let began = |id: &String| (id.clone(), feed.unseen.get(id).copied().or(feed.read_at).unwrap_or(*until));
+    (feed.unseen, feed.read_at) = (unseen.iter().map(began).collect(), Some(*until));
+    let settled = feed.unseen.values().copied().fold(*until, i64::min);
+    feed.watermark = Some(settled.saturating_sub(overlap.as_millis() as i64).max(Interval::ALL.start));
 }

@@ -7,7 +7,7 @@ use polars_core::frame::DataFrame;
 
 use super::input::Input;
 use super::sql::Template;
-use super::{Batch, Consume, Scope, Sink};
+use super::{Batch, Consume, Scope, Settled, Sink};
 use crate::error::{Error, Result};
 use crate::job::{Hooks, Job, Origin, Relation, Source, Sql};
 use crate::query::{self, Query};
@@ -35,9 +35,8 @@ impl<'a> Reading<'a> {
         self.inputs.iter().map(Input::readers).max().unwrap_or(1)
     }
 
-    /// By the database's clock, every change stamped before this time is in the snapshot, as far as can be seen.
-    pub fn settled_until(&self) -> Option<i64> {
-        self.inputs.first()?.settled_until()
+    pub fn settled(&self) -> Option<&Settled> {
+        self.inputs.first()?.settled()
     }
 
     /// What [`super::tables_read`] cannot see before the hooks have run.

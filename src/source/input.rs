@@ -7,7 +7,7 @@ use polars_core::prelude::{BooleanChunked, DataType};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::hooks::Hooks;
-use super::{Batch, Consume, Scope, Sink, files, mysql, postgres, sqlite};
+use super::{Batch, Consume, Scope, Settled, Sink, files, mysql, postgres, sqlite};
 use crate::error::{Error, Result};
 use crate::interval::Interval;
 use crate::job::{Database, Job, Origin, Share, Source};
@@ -43,7 +43,7 @@ pub struct Request<'a> {
 pub struct Opened {
     pub statements: Vec<Statement>,
     pub connections: Vec<Box<dyn Connection>>,
-    pub settled_until: Option<i64>,
+    pub settled: Settled,
     /// Those of PostgreSQL that a read with a `before` hook uses.
     pub tables: Vec<String>,
     /// Whether the statements give only the request's share.
@@ -103,9 +103,8 @@ impl Input {
         }
     }
 
-    /// By the database's clock, every change stamped before this time is in the snapshot, as far as can be seen.
-    pub fn settled_until(&self) -> Option<i64> {
-        if let Work::Sql(opened) = &self.work { opened.settled_until } else { None }
+    pub fn settled(&self) -> Option<&Settled> {
+        if let Work::Sql(opened) = &self.work { Some(&opened.settled) } else { None }
     }
 
     pub fn tables(&self) -> &[String] {

@@ -49,6 +49,15 @@ impl Scope<'_> {
     }
 }
 
+/// What a database's snapshot is known to hold.
+#[derive(Clone)]
+pub struct Settled {
+    /// Every change stamped before this time is in it, but for those of the unseen transactions.
+    pub until: i64,
+    /// The ids of the open transactions whose start this user may not see.
+    pub unseen: Vec<String>,
+}
+
 /// Rows in the schema's columns, followed by `source.op` if the job has one.
 pub struct Batch<'a> {
     pub frame: DataFrame,

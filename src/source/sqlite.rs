@@ -14,7 +14,7 @@ use rusqlite::{ErrorCode, OpenFlags};
 use super::filter::{earliest_reading, offset_millis};
 use super::hooks::Hooks;
 use super::sql::{self, Template};
-use super::{Batch, Connection, Described, Opened, Request, Sink, Statement};
+use super::{Batch, Connection, Described, Opened, Request, Settled, Sink, Statement};
 use crate::error::{Error, Result, excerpt};
 use crate::interval::iso;
 use crate::job::{Relation, Sql};
@@ -36,10 +36,10 @@ pub struct Sqlite {
 pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
     // SQLite has no clock of its own, and does not show its open transactions.
     let now = chrono::Utc::now().timestamp_millis();
-    let settled_until = Some(match request.schema.columns[0].format {
+    let until = match request.schema.columns[0].format {
         Some(TimeFormat::Epoch { .. }) => now,
         _ => earliest_reading(now, request.schema.zone, offset_millis(chrono::Local, now)),
-    });
+    };
     let mut sqlite = Sqlite::open(path, request.pinned, !request.hooks.is_empty())?;
     sqlite.hooks = Some((request.hooks.clone(), request.pinned.clone()));
     request.hooks.run_before(|instant| literal(instant, request.pinned), |sql| sqlite.execute(sql))?;
@@ -69,7 +69,7 @@ pub fn open(path: &Path, source: &Sql, request: &Request) -> Result<Opened> {
     Ok(Opened {
         statements: sources.into_iter().map(statement).collect(),
         connections: vec![Box::new(sqlite)],
-        settled_until,
+        settled: Settled { until, unseen: Vec::new() },
         tables: Vec::new(),
         is_shared_out: false,
     })

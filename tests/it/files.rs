@@ -55,7 +55,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-fn parquet(compression: CompressionOptions) -> Vec<u8> {
+pub fn parquet(compression: CompressionOptions) -> FileWriter<Vec<u8>> {
     let times =
         PrimitiveArray::from_vec([0, 30, 45].map(|minute| (HOUR_MILLIS + minute * 60_000) * 1_000_000).to_vec());
     let arrays: Vec<Box<dyn Array>> = vec![
@@ -79,7 +79,7 @@ fn parquet(compression: CompressionOptions) -> Vec<u8> {
     let types = writer.parquet_schema().fields().to_vec();
     writer.write(3, row_group_iter(batch, vec![vec![Encoding::Plain]; 3].into(), types, options)).unwrap();
     writer.end(None).unwrap();
-    writer.into_inner()
+    writer
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn every_way_to_save_the_same_rows_reads_the_same() {
             .encode_utf16()
             .flat_map(u16::to_le_bytes)
             .collect();
-    let snappy = parquet(CompressionOptions::Snappy);
+    let snappy = parquet(CompressionOptions::Snappy).into_inner();
     let plain = [
         CLEAN.into(),
         spreadsheet.into(),
@@ -104,7 +104,7 @@ fn every_way_to_save_the_same_rows_reads_the_same() {
         utf16,
         json.into(),
         snappy,
-        parquet(CompressionOptions::Zstd(None)),
+        parquet(CompressionOptions::Zstd(None)).into_inner(),
     ];
     for (number, content) in plain.iter().enumerate() {
         assert_eq!(read("", "part-0", content).unwrap(), ROWS, "file {number}");
@@ -146,7 +146,7 @@ fn bad_input_names_the_file_the_line_and_the_column() {
         ("", CLEAN.replace("at,", "at,sku,").into(), &["more than one column named `sku`"]),
         ("", CLEAN.replace("at,", ",at,").into(), &["line 2 of", "the header has 4"]),
         ("", gzipped[..gzipped.len() - 9].into(), &["cannot read"]),
-        ("", parquet(CompressionOptions::Snappy)[..200].into(), &["cannot read"]),
+        ("", parquet(CompressionOptions::Snappy).into_inner()[..200].into(), &["cannot read"]),
         ("", "{\"at\": \"2026-03-01\", \"sku\": 1, \"price\": 1}\n{\"at\": ".into(), &["line 2 of", "JSON"]),
         ("", "{\"at\": \"2026-03-01\", \"sku\": 1, \"prize\": 1}".into(), &["no column `price`"]),
         (

@@ -4,6 +4,10 @@ use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::process::Command;
 
+use polars_parquet::parquet::write::write_metadata_sidecar;
+use polars_parquet::write::CompressionOptions;
+
+use crate::files::parquet;
 use crate::support::{ENVIRONMENT, HOUR, PRICES_JOB, Ran, Scene};
 
 fn capped(scene: &Scene, command: &str, arguments: &[&str]) -> Ran {
@@ -47,6 +51,12 @@ fn a_value_or_a_row_that_is_too_large_is_refused() {
         scene.write("in", head.to_owned() + &"[".repeat(70_000_000));
         stage(&scene, HOUR).fails(3, &["over 64 MiB"]);
     }
+
+    let ((_, mut footer), mut file) = (parquet(CompressionOptions::Snappy).into_inner_and_metadata(), Vec::new());
+    footer.row_groups[0].columns[0].meta_data.as_mut().unwrap().total_compressed_size = 3 << 30;
+    write_metadata_sidecar(&mut file, &footer).unwrap();
+    scene.write("in", file);
+    stage(&scene, HOUR).fails(3, &["over 2 GiB"]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{HOUR, Scene, druid, lines, mysql, stack};
+use crate::support::{HOUR, RUNTIME, Scene, druid, lines, mysql, stack};
 
 const COLUMNS: &str = "[columns]\nat = 'timestamp'\nid = 'long'\nname = 'string'\nprice = 'decimal(18,4)'\nratio = 'double'\nday = 'date'";
 /// Times are on Seoul's clocks, nine hours ahead.
@@ -243,4 +243,35 @@ fn mysql_gives_computed_values_whole_or_not_at_all() {
     scene.job = job("UTC", "long", "COALESCE(flag, flag)");
     scene.ingest("all", &[]).ends(&["loaded"]);
     assert_eq!(lines(druid::scan(&scene.name, &["v"])), ["1"]);
+}
+
+#[test]
+#[ignore = "needs scripts/stack"]
+fn a_long_transaction_that_the_user_cannot_see_is_waited_for_or_named() {
+    let job = |database: &str, overlap: &str| {
+        format!(
+            "datasource = '{{name}}'\ngranularity = 'all'\nmode = 'upsert'\nkey = 'id'\nengine = 'direct'\ncolumns = {{ id = 'long' }}
+             [source]\ndatabase = '{database}'\ntable = '{{name}}'\nchanged_at = 'stamp'\n{overlap}"
+        )
+    };
+    let mut scene = Scene::new(&job("pg", "overlap = '0s'")).with_postgres().with_mysql("");
+    let name = scene.name.clone();
+    scene.pg("CREATE TABLE {name} AS SELECT 1 AS id, now() AS stamp;
+              CREATE ROLE {name} LOGIN; GRANT USAGE ON SCHEMA {name} TO {name}; GRANT SELECT ON {name} TO {name}");
+    scene.postgres = scene.postgres.replace("postgres@", &format!("{name}@")).replace("root@", &format!("{name}@"));
+    assert_eq!(scene.upsert().each("rows"), ["1"]);
+    let writer = crate::tables::session(&scene, &format!("BEGIN; INSERT INTO {name} VALUES (2, now())"));
+    for _ in 0..2 {
+        assert!(scene.upsert().each("outcome").iter().all(|outcome| outcome == "unchanged"));
+    }
+    RUNTIME.block_on(writer.batch_execute("COMMIT")).unwrap();
+    assert_eq!(scene.upsert().each("rows"), ["2"]);
+
+    mysql(&format!(
+        "CREATE TABLE {name} (id INT, stamp TIMESTAMP); CREATE USER {name}@'127.0.0.1'; GRANT SELECT ON {name} TO {name}@'127.0.0.1'"
+    ));
+    scene.job = job("my", "");
+    scene.upsert().fails(2, &["PROCESS", "`overlap`"]);
+    scene.job = job("my", "overlap = '1h'");
+    scene.upsert().ends(&[]);
 }

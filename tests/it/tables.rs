@@ -15,7 +15,7 @@ const PLAIN: &str =
 const COMMIT: &str = "lock_timeout = 250;";
 
 /// A connection that lasts, in the scene's schema.
-fn session(scene: &Scene, sql: &str) -> Client {
+pub fn session(scene: &Scene, sql: &str) -> Client {
     let (client, connection) = RUNTIME.block_on(tokio_postgres::connect(&postgres_url(), NoTls)).unwrap();
     RUNTIME.spawn(connection);
     let sql = format!("SET search_path = {{name}}; {sql}").replace("{name}", &scene.name);

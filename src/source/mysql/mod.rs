@@ -1,26 +1,23 @@
 //! MySQL and MariaDB: one connection, streaming from one read-only snapshot.
 
+mod rows;
 mod session;
 mod values;
 
 use chrono_tz::Tz;
-use mysql_async::consts::{ColumnFlags, ColumnType};
-use mysql_async::prelude::Queryable;
-use mysql_async::{Column, Row, Value};
+use mysql::Column;
+use mysql::consts::{ColumnFlags, ColumnType};
+use mysql::prelude::Queryable;
 
 use super::filter::{Clock, TimeFilter, earliest_reading};
-use super::{Batch, Connection, Described, Opened, Request, Sink, Statement, sql};
+use super::{Connection, Described, Opened, Request, Settled, Sink, Statement, sql};
 use crate::error::{Error, Result};
 use crate::job::{Relation, Server, Sql};
 use crate::schema::TimeFormat;
-use crate::transform::{Pinner, Scalar, Window};
+use crate::transform::{Pinner, Window};
 pub use session::Session;
 use session::failure;
-use values::{Meaning, declared_type, is_zero_date, scalar};
-
-/// Rows are pinned a column at a time, so they are taken in lots that stay in the processor's cache.
-const CACHED_ROWS: usize = 256;
-const SHORT_BYTES: usize = 128;
+use values::declared_type;
 
 pub fn open(database: &Server, source: &Sql, request: &Request) -> Result<Opened> {
     connect(database, source, request).map_err(|error| error.context(format!("database `{}`", database.name)))
@@ -28,7 +25,13 @@ pub fn open(database: &Server, source: &Sql, request: &Request) -> Result<Opened
 
 fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened> {
     let mut session = Session::connect(database)?;
-    let settled_until = session.begin(database, &request.hooks)?;
+    let (settled_until, sees_transactions) = session.begin(database, &request.hooks)?;
+    if source.changed_at.is_some() && source.overlap.is_none() && !sees_transactions {
+        return Err(Error::usage(
+            "this user cannot see open transactions, so the changes of a long one could be missed",
+        )
+        .note("Grant it PROCESS, or set `overlap` under [source] to more than the longest transaction takes."));
+    }
     let sources = |clock: Clock| match &source.relation {
         Relation::Table(table) => vec![(quote_table(table), request.window())],
         Relation::Query(query) => {
@@ -71,7 +74,7 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
     };
     let has_instants =
         time.column_type() == ColumnType::MYSQL_TYPE_TIMESTAMP || matches!(clock, Some(Clock::Epoch { .. }));
-    let settled_until = match has_instants {
+    let until = match has_instants {
         true => settled_until,
         false => earliest_reading(settled_until, request.schema.zone, session.server_offset()?),
     };
@@ -88,7 +91,7 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
     Ok(Opened {
         statements,
         connections: vec![Box::new(Reader { session, has_time })],
-        settled_until: Some(settled_until),
+        settled: Settled { until, unseen: Vec::new() },
         tables: Vec::new(),
         is_shared_out: false,
     })
@@ -155,8 +158,8 @@ fn columns(session: &mut Session, from: &str) -> Result<Vec<Column>> {
     prepare(session, format!("SELECT * FROM {from}"))
 }
 
-fn prepare(Session { connection, runtime, .. }: &mut Session, query: String) -> Result<Vec<Column>> {
-    Ok(runtime.block_on(connection.prep(query)).map_err(failure)?.columns().to_vec())
+fn prepare(session: &mut Session, query: String) -> Result<Vec<Column>> {
+    Ok(session.connection.prep(query).map_err(failure)?.columns().to_vec())
 }
 
 fn quote(name: &str) -> String {
@@ -175,56 +178,17 @@ struct Reader {
 impl Connection for Reader {
     /// A prepared statement's rows come in binary, so no double or time goes through text.
     fn read(&mut self, sql: &str, pinner: &mut Pinner, sink: Sink) -> Result<()> {
-        let Session { connection, runtime, .. } = &mut self.session;
-        let mut result = runtime.block_on(connection.exec_iter(sql, ())).map_err(failure)?;
-        let columns = result.columns().unwrap_or_default();
-        // Measuring a value costs more than pinning it, so those that must be short are not measured.
-        let long = Vec::from_iter((0..columns.len()).filter(|&at| columns[at].column_length() as usize > SHORT_BYTES));
-        let (mut rows, mut has_ended) = (Vec::<Row>::new(), false);
-        let (mut taken, mut bytes) = (0, 0);
-        while !has_ended {
-            let fill = async {
-                while rows.len() < CACHED_ROWS && bytes < Pinner::FRAME_BYTES {
-                    let Some(row) = result.next().await? else { return Ok(true) };
-                    bytes += 16 * columns.len() + long.iter().map(|&at| values::length(row.as_ref(at))).sum::<usize>();
-                    rows.push(row);
-                }
-                Ok(false)
-            };
-            has_ended = runtime.block_on(fill).map_err(failure)?;
-            let mut wanted = Vec::from_iter(0..rows.len());
-            for (position, column) in columns.iter().enumerate() {
-                let (meaning, value) =
-                    (Meaning::of(column), |&row: &usize| rows[row].as_ref(position).unwrap_or(&Value::NULL));
-                // Naming the common meanings makes a loop of its own for each, with no choice left inside it.
-                macro_rules! extend {
-                    ($convert:expr) => {
-                        pinner.extend(position, wanted.iter().map(value).map($convert))
-                    };
-                }
-                match meaning {
-                    _ if position == 0 => wanted.retain(|row| match value(row) {
-                        value if self.has_time && is_zero_date(value) => pinner.admit(&Scalar::Null),
-                        value => pinner.admit(&scalar(value, meaning)),
-                    }),
-                    Meaning::Text => {
-                        pinner.extend_text(position, &Vec::from_iter(wanted.iter().map(value).map(values::text)))
-                    }
-                    Meaning::Decimal => extend!(values::of_decimals),
-                    Meaning::Signed => extend!(values::of_signed),
-                    _ => extend!(
-                        #[inline(always)]
-                        |value| scalar(value, meaning)
-                    ),
-                }
-            }
-            taken += rows.len();
-            rows.clear();
-            if has_ended || taken >= Pinner::FRAME_ROWS || bytes >= Pinner::FRAME_BYTES {
-                sink(Batch::take(pinner)?)?;
-                (taken, bytes) = (0, 0);
-            }
+        let is_needed_afterwards = self.session.is_needed_afterwards();
+        let mut result = self.session.connection.exec_iter(sql, ()).map_err(failure)?;
+        let columns = result.columns().as_ref().to_vec();
+        let read = rows::pin(&columns, &mut result, self.has_time, pinner, sink);
+        // Dropping a result reads the rest of it.
+        if read.is_err() && !is_needed_afterwards {
+            std::mem::forget(result)
+        } else {
+            drop(result)
         }
-        if result.warnings() > 0 { self.session.check_warnings() } else { Ok(()) }
+        read?;
+        if self.session.connection.warnings() > 0 { self.session.check_warnings() } else { Ok(()) }
     }
 }

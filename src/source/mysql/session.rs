@@ -1,11 +1,11 @@
 //! One connection to MySQL, whose session is in UTC.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
-use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
+use mysql::prelude::Queryable;
+use mysql::{Conn, DriverError, Opts, OptsBuilder};
 use secrecy::ExposeSecret;
-use tokio::runtime::Runtime;
 use tokio_postgres::config::SslMode;
 
 use super::literal;
@@ -23,7 +23,6 @@ const SETTINGS: &str =
 
 pub struct Session {
     pub(super) connection: Conn,
-    pub(super) runtime: Runtime,
     /// Set once its `after` hook is owed.
     hooks: Option<(Hooks, Server)>,
 }
@@ -33,66 +32,57 @@ impl Session {
         let url = database.url.expose_secret().replacen("mariadb:", "mysql:", 1);
         let (url, tls) = TlsOptions::take_from(&url, &database.folder)?;
         let options = Opts::from_url(&url).map_err(|error| Error::usage(format!("its URL cannot be read: {error}")))?;
-        // The driver would ask for TLS on a socket too, and then go on without it.
-        let ssl = tls.for_mysql().filter(|_| options.socket().is_none());
+        let ssl = tls.for_mysql().filter(|_| options.get_socket().is_none());
         let options = OptsBuilder::from_opts(options)
             .prefer_socket(false)
-            .tcp_keepalive(Some(Duration::from_mins(1)))
+            .tcp_keepalive_time_ms(Some(60_000))
+            .tcp_connect_timeout(Some(PATIENCE))
             .max_allowed_packet(Some(MOST_PACKET_BYTES))
             .init(vec![SETTINGS]);
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::unavailable)?;
-        let connect = async {
-            match Conn::new(options.clone().ssl_opts(ssl)).await {
-                Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
-                    if tls.mode() == SslMode::Prefer =>
-                {
-                    Conn::new(options).await
-                }
-                connected => connected,
+        let connect = move || match Conn::new(options.clone().ssl_opts(ssl)) {
+            Err(mysql::Error::DriverError(DriverError::TlsNotSupported)) if tls.mode() == SslMode::Prefer => {
+                Conn::new(options)
             }
+            connected => connected,
         };
+        // The driver's own timeout covers only the socket, and not a server that accepts and then says nothing.
+        let (connected, connection) = mpsc::channel();
+        std::thread::spawn(move || connected.send(connect()).ok());
         let silent = |_| Error::unavailable(format!("MySQL did not answer within {PATIENCE:?}"));
-        let connection = runtime
-            .block_on(async { tokio::time::timeout(PATIENCE, connect).await })
-            .map_err(silent)?
-            .map_err(failure)?;
-        Ok(Self { connection, runtime, hooks: None })
+        Ok(Self { connection: connection.recv_timeout(PATIENCE).map_err(silent)?.map_err(failure)?, hooks: None })
     }
 
-    /// Runs the `before` hook and takes the snapshot. Gives the time before which every visible change is in it.
-    pub(super) fn begin(&mut self, database: &Server, hooks: &Hooks) -> Result<i64> {
+    /// Runs the `before` hook and takes the snapshot. Gives the time before which every change is in it, and whether
+    /// that takes open transactions into account.
+    pub(super) fn begin(&mut self, database: &Server, hooks: &Hooks) -> Result<(i64, bool)> {
         self.hooks = Some((hooks.clone(), database.clone()));
         hooks.run_before(literal, |sql| self.execute(sql))?;
-        let mut number =
-            |sql: &str| self.runtime.block_on(self.connection.query_first::<Option<i64>, _>(sql)).map(Option::flatten);
-        let now = number("SELECT CAST(1000 * UNIX_TIMESTAMP(NOW(3)) AS SIGNED)").map_err(failure)?.unwrap_or_default();
+        let now = self.number("SELECT CAST(1000 * UNIX_TIMESTAMP(NOW(3)) AS SIGNED)")?;
         // Only a user with PROCESS sees this. Some releases give it in the server's zone, so the greater age counts.
         let ages = "SELECT MAX(GREATEST(TIMESTAMPDIFF(SECOND, trx_started, NOW()),
                                         TIMESTAMPDIFF(SECOND, trx_started, CONVERT_TZ(NOW(), '+00:00', 'SYSTEM')))) + 1
                     FROM information_schema.innodb_trx";
-        let oldest = number(ages).ok().flatten().unwrap_or_default().max(0);
+        let oldest = self.number(ages).ok();
         self.execute(
             "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY",
         )?;
-        Ok(now - 1000 * oldest)
+        Ok((now - 1000 * oldest.unwrap_or_default().max(0), oldest.is_some()))
     }
 
     /// How far ahead of UTC the server's own zone is, in milliseconds.
     pub(super) fn server_offset(&mut self) -> Result<i64> {
-        let query = "SELECT 1000 * TIMESTAMPDIFF(SECOND, NOW(), CONVERT_TZ(NOW(), '+00:00', @@global.time_zone))";
-        Ok(self
-            .runtime
-            .block_on(self.connection.query_first::<Option<i64>, _>(query))
-            .map_err(failure)?
-            .flatten()
-            .unwrap_or_default())
+        self.number("SELECT 1000 * TIMESTAMPDIFF(SECOND, NOW(), CONVERT_TZ(NOW(), '+00:00', @@global.time_zone))")
+    }
+
+    /// Null counts as zero.
+    fn number(&mut self, query: &str) -> Result<i64> {
+        Ok(self.connection.query_first::<Option<i64>, _>(query).map_err(failure)?.flatten().unwrap_or_default())
     }
 
     /// Fails if the last result has lost rows or values, of which the server only warns.
     pub(super) fn check_warnings(&mut self) -> Result<()> {
         const CUT_SHORT: [u16; 3] = [1260, 1301, 1931];
-        let warnings: Vec<(String, u16, String)> =
-            self.runtime.block_on(self.connection.query("SHOW WARNINGS")).map_err(failure)?;
+        let warnings: Vec<(String, u16, String)> = self.connection.query("SHOW WARNINGS").map_err(failure)?;
         match warnings.iter().find(|(_, code, _)| CUT_SHORT.contains(code)) {
             Some((_, _, warning)) => Err(Error::data(format!("MySQL cut the result short: {warning}"))
                 .note("Raise group_concat_max_len or max_recursive_iterations in a `before` hook, or the server's max_allowed_packet.")),
@@ -100,8 +90,13 @@ impl Session {
         }
     }
 
+    /// Whether a hook needs this connection once the read is over.
+    pub(super) fn is_needed_afterwards(&self) -> bool {
+        self.hooks.as_ref().is_some_and(|(hooks, _)| !hooks.is_empty())
+    }
+
     pub fn execute(&mut self, sql: &str) -> Result<()> {
-        self.runtime.block_on(self.connection.query_drop(sql)).map_err(failure)
+        self.connection.query_drop(sql).map_err(failure)
     }
 }
 
@@ -116,13 +111,14 @@ impl Drop for Session {
     }
 }
 
-pub fn failure(error: mysql_async::Error) -> Error {
+pub fn failure(error: mysql::Error) -> Error {
     const READ_ONLY_TRANSACTION: u16 = 1792;
     const OUT_OF_RESOURCES: [u16; 2] = [1203, 1226];
-    let mysql_async::Error::Server(reply) = &error else {
+    let mysql::Error::MySqlError(reply) = &error else {
         let message = format!("MySQL: {}", with_causes(&error));
-        return if ["certificate", "SSL"].iter().any(|text| message.contains(text)) {
-            Error::usage(message).note("Check `ssl-mode` and `ssl-ca`. A certificate must be X.509 version 3, and name the host to be verified.")
+        return if ["certificate", "SSL", "TLS", "Tls", "secure connection"].iter().any(|text| message.contains(text)) {
+            Error::usage(message)
+                .note("Check `ssl-mode` and `ssl-ca`. To be verified, a certificate must name the host.")
         } else {
             Error::unavailable(message)
         };

@@ -1,8 +1,8 @@
 //! What MySQL's values and types mean.
 
 use chrono::NaiveDate;
-use mysql_async::consts::{ColumnFlags, ColumnType::*};
-use mysql_async::{Column, Value};
+use mysql::consts::{ColumnFlags, ColumnType::*};
+use mysql::{Column, Value};
 
 use crate::schema::{DecimalForm, Type};
 use crate::transform::{Scalar, plain_decimal};
@@ -82,7 +82,7 @@ pub fn text(value: &Value) -> Option<&[u8]> {
 
 #[inline(always)]
 pub fn of_decimals(value: &Value) -> Scalar<'static> {
-    text(value).map_or(Scalar::Null, decimal)
+    if let Some(text) = text(value) { decimal(text) } else { Scalar::Null }
 }
 
 #[inline(always)]

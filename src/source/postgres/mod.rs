@@ -35,18 +35,18 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
     let cap = if request.hooks.prepares() { 1 } else { database.connections.map_or_else(threads::count, usize::from) };
     // Planning waits for a table's writer, so it may end on a snapshot from before that writer's TRUNCATE.
     let mut tries = 1..SNAPSHOT_TRIES;
-    let (first, plan) = loop {
-        let first = Session::begin(database, request.schema.zone, &request.hooks)?;
+    let (first, plan, mut settled, server_offset) = loop {
+        let (first, settled, server_offset) = Session::begin(database, request.schema.zone, &request.hooks)?;
         let plan = first.run(plan::plan(&first.client, source, request, cap))?;
         match first.run(first.check_tables()) {
             Err(_) if tries.next().is_some() => {}
-            checked => break checked.map(|()| (first, plan))?,
+            checked => break checked.map(|()| (first, plan, settled, server_offset))?,
         }
     };
 
-    let (zone, offset) = (request.schema.zone, first.server_offset);
-    let settled_until =
-        first.settled_until.map(|at| if plan.has_instants { at } else { earliest_reading(at, zone, offset) });
+    if !plan.has_instants {
+        settled.until = earliest_reading(settled.until, request.schema.zone, server_offset);
+    }
     let tables = if request.hooks.prepares() { first.run(first.tables_used())? } else { Vec::new() };
     let mut sessions = vec![first];
     let wanted = cap.min(plan.statements.len());
@@ -62,7 +62,7 @@ fn connect(database: &Server, source: &Sql, request: &Request) -> Result<Opened>
         Box::new(Reader { session, wires: plan.wires.clone(), any_time: plan.any_time }) as Box<dyn Connection>
     };
     Ok(Opened {
-        settled_until,
+        settled,
         tables,
         connections: sessions.into_iter().map(reader).collect(),
         statements: plan.statements,

@@ -8,14 +8,23 @@ use super::literal;
 use crate::error::{Error, Result};
 use crate::job::Server;
 use crate::postgres::{self, failure, identity};
+use crate::source::Settled;
 use crate::source::hooks::Hooks;
+
+/// Any transaction that the next snapshot misses is open now, or begins later, or has not reached this replica.
+const CLOCKS: &str = "
+    SELECT floor(1000 * extract(epoch FROM least(
+               now(), min(xact_start) FILTER (WHERE backend_type <> 'autovacuum worker'),
+               CASE WHEN pg_is_in_recovery() THEN pg_last_xact_replay_timestamp() END)))::bigint,
+           ARRAY(SELECT l.pid || ' ' || virtualxid FROM pg_locks l JOIN pg_stat_activity a USING (pid)
+                 WHERE virtualxid = virtualtransaction AND a.datname = current_database()
+                   AND a.usesysid IS NOT NULL AND a.state IS NULL),
+           (SELECT 1000 * extract(epoch FROM timezone(reset_val, now()) - timezone('UTC', now()))::bigint
+            FROM pg_settings WHERE name = 'TimeZone')
+    FROM pg_stat_activity WHERE datname = current_database()";
 
 pub struct Session {
     pub client: Client,
-    /// For a new snapshot: the server's clock, or the start of its oldest visible transaction, just before.
-    pub settled_until: Option<i64>,
-    /// How far ahead of UTC the server's own zone is, in milliseconds.
-    pub server_offset: i64,
     /// The socket is read on the thread that decodes it, which saves a hand-over for every few rows.
     runtime: Runtime,
     /// Set once its `after` hook is owed.
@@ -31,22 +40,16 @@ impl Session {
     fn try_connecting(database: &Server, zone: Tz, tries: usize) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::unavailable)?;
         let client = runtime.block_on(postgres::connect(database, tries))?;
-        Ok(Self { client, settled_until: None, server_offset: 0, runtime, hooks: None, zone })
+        Ok(Self { client, runtime, hooks: None, zone })
     }
 
-    /// Runs the `before` hook, and takes a new snapshot.
-    pub fn begin(database: &Server, zone: Tz, hooks: &Hooks) -> Result<Self> {
+    /// Runs the `before` hook, and takes a new snapshot. Also gives how far ahead of UTC the server's own zone is.
+    pub fn begin(database: &Server, zone: Tz, hooks: &Hooks) -> Result<(Self, Settled, i64)> {
         let mut session = Self::connect(database, zone)?;
         session.hooks = Some((hooks.clone(), database.clone()));
         hooks.run_before(literal, |sql| session.execute(sql))?;
-        // Any transaction that the snapshot misses is open now, or begins later.
-        let oldest = "SELECT floor(1000 * extract(epoch FROM least(now(), min(xact_start))))::bigint,
-                    (SELECT 1000 * extract(epoch FROM timezone(reset_val, now()) - timezone('UTC', now()))::bigint
-                     FROM pg_settings WHERE name = 'TimeZone')
-             FROM pg_stat_activity WHERE datname = current_database() AND backend_type <> 'autovacuum worker'";
-        let row = session.run(session.client.query_typed_one(oldest, &[])).map_err(failure)?;
-        (session.settled_until, session.server_offset) = (Some(row.get(0)), row.get(1));
-        session.read_only("").map(|()| session)
+        let row = session.run(session.client.query_typed_one(CLOCKS, &[])).map_err(failure)?;
+        session.read_only("").map(|()| (session, Settled { until: row.get(0), unseen: row.get(1) }, row.get(2)))
     }
 
     pub fn join(database: &Server, zone: Tz, snapshot: &str) -> Result<Self> {

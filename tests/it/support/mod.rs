@@ -66,13 +66,11 @@ pub fn mysql_url() -> String {
 }
 
 pub fn mysql(sql: &str) {
-    use mysql_async::prelude::Queryable;
-    RUNTIME.block_on(async {
-        let mut connection = mysql_async::Conn::from_url(mysql_url()).await.unwrap();
-        for statement in ["SET time_zone = '+00:00', sql_mode = ''"].into_iter().chain(sql.split(';')) {
-            connection.query_drop(statement).await.unwrap();
-        }
-    })
+    use ::mysql::prelude::Queryable;
+    let mut connection = ::mysql::Conn::new(mysql_url().as_str()).unwrap();
+    for statement in ["SET time_zone = '+00:00', sql_mode = ''"].into_iter().chain(sql.split(';')) {
+        connection.query_drop(statement).unwrap();
+    }
 }
 
 /// Sends a signed request to the stack's S3.
