@@ -108,6 +108,7 @@ def time_commands(variant: Variant, rows: int, folder: str) -> dict[str, Run]:
         run("delete", *years)
         run("stage", *years, "--run=timed", outcome="staged")
         run("publish", *years, "--run=timed", outcome="loaded")
+        run("backfill", *years, outcome="loaded", config=config.replace("stage/segmill", "stage/backfilled"))
     run("gc")
     if "target" not in variant.settings:
         services.drop(datasource, YEARS)

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import boto3
 import duckdb
-import requests
 from duckdb_extensions import import_extension
 
-from services import DRUID, HOUR, POSTGRES, S3, await_rows, post
+from services import HOUR, POSTGRES, S3, await_rows, await_task, post
 from workloads import Workload
 
 HALF_PAST = 1772361000000
@@ -92,12 +91,6 @@ def load(workload: Workload, datasource: str, rows: int, tuned: bool) -> tuple[f
         keys = [f"{datasource}/{file.name}" for file in files]
         list(pool.map(lambda file, key: s3.upload_file(str(file), "stage", key), files, keys))
         staging = time.monotonic() - started
-        url = (
-            f"{DRUID}/druid/indexer/v1/task/{post('indexer/v1/task', task(workload, datasource, keys, tuned))['task']}"
-        )
-        while (status := requests.get(f"{url}/status", timeout=60).json()["status"])["statusCode"] == "RUNNING":
-            time.sleep(0.25)
-        if status["statusCode"] != "SUCCESS":
-            raise RuntimeError(status["errorMsg"])
+        await_task(post("indexer/v1/task", task(workload, datasource, keys, tuned))["task"])
         await_rows(datasource, rows)
         return staging, time.monotonic() - started

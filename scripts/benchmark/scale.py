@@ -1,8 +1,10 @@
 """Loads each awkward shape at a size and at ten times that, with the direct engine, and shows time and peak memory."""
 
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import keys
 import peer
@@ -16,23 +18,34 @@ MEMORIES = ["2GiB", "512MiB"]
 HOUR = ["--interval", services.HOUR]
 YEAR = ["--interval", "2025-03-01/P1Y"]
 
-Case = tuple[str, str, list[str]]
-"""A name, a job whose datasource is `scale`, and its flags."""
+
+@dataclass
+class Case:
+    name: str
+    job: str
+    """Its datasource is `scale`."""
+    flags: list[str]
+    then: "Case | None" = None
+    """A second load, into the same datasource."""
 
 
 def quotes(rows: int, _folder: str) -> Iterator[Case]:
     services.psql(QUOTES.script, rows)
-    yield "Plain", QUOTES.job("scale"), HOUR
-    yield "With a key", keys.KEYED + QUOTES.job("scale"), HOUR
-    yield "Upsert, first load", keys.upsert_job("scale", "quotes"), []
-    yield "Groups, nearly one for each row", shapes.group_job("scale", ["sku", "store_id"]), HOUR
-    services.psql("DROP TABLE quotes", 0)
+    changed = ", ".join(QUOTES.columns).replace("list_price", "list_price + 1").replace("updated_at", "'2100-01-01'")
+    changes = "DROP TABLE IF EXISTS changes; CREATE UNLOGGED TABLE changes (LIKE quotes)"
+    services.psql(f"{changes}; INSERT INTO changes SELECT {changed} FROM quotes WHERE quote_id % 100 = 0", rows)
+    yield Case("Plain", QUOTES.job("scale"), HOUR)
+    yield Case("With a key", keys.KEYED + QUOTES.job("scale"), HOUR)
+    one_percent = Case("Upsert, 1% changed", keys.upsert_job("scale", "changes"), [])
+    yield Case("Upsert, first load", keys.upsert_job("scale", "quotes"), [], one_percent)
+    yield Case("Groups, nearly one for each row", shapes.group_job("scale", ["sku", "store_id"]), HOUR)
+    services.psql("DROP TABLE quotes, changes", 0)
 
 
 def table(name: str, rows: int, columns: dict[str, tuple[str, str]]) -> Iterator[Case]:
     workload = Workload("shape", 1, *generated("shape", columns), {})
     services.psql(workload.script, rows)
-    yield name, workload.job("scale"), HOUR
+    yield Case(name, workload.job("scale"), HOUR)
     services.psql("DROP TABLE shape", 0)
 
 
@@ -53,26 +66,32 @@ def year(rows: int, folder: str) -> Iterator[Case]:
     with peer.connect() as db:
         db.sql(f"COPY ({select}) TO '{folder}/year.parquet'")
     head = f'datasource = "scale"\ntime = "at"\n[source]\nfiles = "{folder}/year.parquet"\n'
-    yield "A year of hours in one file", f'{head}[columns]\nat = "timestamp"\nid = "long"\nsku = "string"', YEAR
+    yield Case("A year of hours in one file", f'{head}[columns]\nat = "timestamp"\nid = "long"\nsku = "string"', YEAR)
 
 
-def load(job: str, flags: list[str], memory: str) -> Run:
+def load(case: Case, memory: str) -> dict[str, Run]:
     """Files are staged in a folder, so that the disk is free again afterwards."""
-    datasource = f"scale_{time.time_ns()}"
+    datasource, runs = f"scale_{time.time_ns()}", {}
     with tempfile.TemporaryDirectory() as store:
-        job = job.replace('datasource = "scale"', f'datasource = "{datasource}"')
-        run = ingest(job, [*flags, "--engine", "direct", "--memory", memory], None, services.folder_config(store))
-    services.drop(datasource, "2025/2027")
-    return run
+        for step in filter(None, [case, case.then]):
+            job = step.job.replace('datasource = "scale"', f'datasource = "{datasource}"')
+            flags = [*step.flags, "--engine", "direct", "--memory", memory]
+            run = runs[step.name] = ingest(job, flags, None, services.folder_config(store))
+            print(step.name, memory, f"{run.seconds:.1f} s", *run.usage(), run.report["seconds"], file=sys.stderr)
+    # Druid takes longer to kill a year of segments than to load them, and they are small.
+    if case.flags != YEAR:
+        services.drop(datasource)
+    return runs
 
 
 def measure(shape: Callable[[int, str], Iterator[Case]], rows: int) -> None:
     runs: dict[tuple[str, str], list[Run]] = {}
     for size in (rows, 10 * rows):
         with tempfile.TemporaryDirectory() as folder:
-            for name, job, flags in shape(size, folder):
+            for case in shape(size, folder):
                 for memory in MEMORIES:
-                    runs.setdefault((name, memory), []).append(load(job, flags, memory))
+                    for name, run in load(case, memory).items():
+                        runs.setdefault((name, memory), []).append(run)
     lines = [
         [
             *case,
@@ -87,5 +106,5 @@ def measure(shape: Callable[[int, str], Iterator[Case]], rows: int) -> None:
 
 
 def run_all(rows: int) -> None:
-    for shape in (wide, long_strings, year, quotes):
+    for shape in (quotes, wide, long_strings, year):
         measure(shape, rows)

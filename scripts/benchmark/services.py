@@ -60,6 +60,14 @@ def await_rows(datasource: str, rows: int) -> None:
         time.sleep(0.1)
 
 
+def await_task(task: str) -> None:
+    url = f"{DRUID}/druid/indexer/v1/task/{task}/status"
+    while (status := requests.get(url, timeout=60).json()["status"])["statusCode"] == "RUNNING":
+        time.sleep(0.25)
+    if status["statusCode"] != "SUCCESS":
+        raise RuntimeError(status["errorMsg"])
+
+
 def segment_bytes(datasource: str) -> int:
     segments = post(f"coordinator/v1/metadata/datasources/{datasource}/segments?full", [HOUR])
     return sum(segment["size"] for segment in segments)
@@ -68,5 +76,6 @@ def segment_bytes(datasource: str) -> int:
 def drop(datasource: str, interval: str = HOUR) -> None:
     """Frees the disk and the Historical for the next contender."""
     post(f"indexer/v1/datasources/{datasource}/markUnused", {"interval": interval})
-    post("indexer/v1/task", {"type": "kill", "dataSource": datasource, "interval": interval})
+    await_task(post("indexer/v1/task", {"type": "kill", "dataSource": datasource, "interval": interval})["task"])
+    requests.get(f"http://127.0.0.1:{19333 + OFFSET}/vol/vacuum?garbageThreshold=0.6", timeout=600)
     time.sleep(3)

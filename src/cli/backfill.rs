@@ -10,6 +10,7 @@ use super::progress::Display;
 use super::{Allowances, Global, Output, chunk_line, word};
 use crate::error::Result;
 use crate::job::Engine;
+use crate::progress::Event;
 use crate::run::{self, Outcome, Pace};
 
 #[derive(Args)]
@@ -43,7 +44,14 @@ impl Backfill {
         let counts = report.chunks.iter().map(|chunk| word(chunk.outcome)).sorted().dedup_with_count();
         let counts = counts.map(|(count, outcome)| format!("{count} {outcome}")).join(", ");
         let rows = HumanCount(report.chunks.iter().map(|chunk| chunk.rows).sum());
-        let output = Output::of_load(&report, display, "no complete chunk is missing")?;
+        if report.error().is_none()
+            && !report.chunks.is_empty()
+            && report.chunks.iter().all(|chunk| chunk.outcome == Outcome::Empty)
+        {
+            display
+                .show(Event::Warning("the source has no rows in that time; check the interval and the job's `time`"));
+        }
+        let output = Output::of_load(&report, display, "no complete chunk is missing, other than any that is held")?;
         Ok(if report.chunks.is_empty() {
             output
         } else {

@@ -8,7 +8,7 @@ use super::progress::Display;
 use super::{Global, Output, table};
 use crate::error::Result;
 use crate::run;
-use crate::shape::Comparison;
+use crate::shape::{Comparison, Sums};
 
 #[derive(Args)]
 #[command(after_help = "Example: segmill diff specs/quotes.toml --interval 2026-03-01T10")]
@@ -35,8 +35,15 @@ impl Diff {
         });
         let mut text = table(&["chunk", "added", "removed", "changed", "same"], counts);
         if !sums.is_empty() {
-            let rows = sums.iter().map(|sums| vec![sums.column.clone(), sums.before.clone(), sums.after.clone()]);
-            text += &format!("\n{}", table(&["sum of", "loaded", "source"], rows));
+            let rows = sums.iter().map(|Sums { column, before, after }| {
+                vec![
+                    column.clone(),
+                    before.clone(),
+                    after.clone(),
+                    if before == after { "" } else { "differs" }.to_owned(),
+                ]
+            });
+            text += &format!("\n{}", table(&["sum of", "loaded", "source", ""], rows));
         }
         for example in &examples {
             text += "\n";

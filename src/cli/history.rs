@@ -22,10 +22,10 @@ pub struct History {
 impl History {
     pub(super) async fn run(self, global: &Global) -> Result<Output> {
         let job = global.job(&self.job)?;
-        let named = if job.mode == Mode::Upsert && self.interval.is_none() {
-            Vec::new()
-        } else {
-            chunks_of(&job, self.interval.as_deref())?
+        let named = match (self.interval, job.mode) {
+            (Some(interval), _) => job.calendar.chunks_around(&interval)?,
+            (None, Mode::Upsert) => Vec::new(),
+            (None, _) => chunks_of(&job, None)?,
         };
         let versions = run::history(&job, &named).await?;
         let row = |past: &Past| {

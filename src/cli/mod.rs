@@ -169,7 +169,9 @@ impl Output {
     fn of_load(report: &Report, display: progress::Display, if_none: &str) -> Result<Self> {
         let line = |chunk: &ChunkReport| {
             let rows_in = chunk.rows_in.map(|rows| format!("  from {} rows", HumanCount(rows))).unwrap_or_default();
-            chunk_line(chunk.interval, &word(chunk.outcome), chunk.rows, chunk.version) + &rows_in + "\n"
+            let restored =
+                chunk.restored.map(|number| format!("  with the rows of version {number}")).unwrap_or_default();
+            chunk_line(chunk.interval, &word(chunk.outcome), chunk.rows, chunk.version) + &rows_in + &restored + "\n"
         };
         let mut text: String = if report.chunks.is_empty() && report.error().is_none() {
             format!("{if_none}\n")

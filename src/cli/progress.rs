@@ -24,28 +24,31 @@ impl Display {
     }
 
     pub fn show(&self, event: Event) {
-        // A bar that has a length counts chunks, and says nothing of each batch's steps.
+        // A bar that has a length counts chunks, and not rows.
         let counts_chunks = self.bar.length().is_some();
         match event {
             Event::Chunks(done, all) if counts_chunks || all > MANY_CHUNKS => {
                 self.bar.set_style(
-                    ProgressStyle::with_template("{elapsed:>4} [{bar:40}] {pos}/{len} chunks, {eta} left")
+                    ProgressStyle::with_template("{elapsed:>4} [{bar:40}] {pos}/{len} chunks{prefix}  {msg}")
                         .expect("the template is valid")
                         .progress_chars("=> "),
                 );
                 self.bar.set_length(all as u64);
                 self.bar.set_position(done as u64);
+                // The first batch is a small trial, whose time is mostly waiting.
+                let elapsed = self.bar.elapsed();
+                let left =
+                    (MANY_CHUNKS < done && done < all).then(|| elapsed.mul_f64((all - done) as f64 / done as f64));
+                let left = left.map(|left| format!(", about {} left", HumanDuration(left))).unwrap_or_default();
                 if self.bar.is_hidden() {
-                    let elapsed = self.bar.elapsed();
-                    let left = (0 < done && done < all).then(|| {
-                        format!(", about {} left", HumanDuration(elapsed.mul_f64((all - done) as f64 / done as f64)))
-                    });
-                    eprintln!("{:7.2}s {done}/{all} chunks{}", elapsed.as_secs_f64(), left.unwrap_or_default());
+                    eprintln!("{:7.2}s {done}/{all} chunks{left}", elapsed.as_secs_f64());
                 }
+                self.bar.set_prefix(left);
             }
             Event::Chunks(..) => {}
-            Event::Step(_) | Event::Rows(_) if counts_chunks => {}
+            Event::Rows(_) if counts_chunks => {}
             Event::Step(step) if self.bar.is_hidden() => eprintln!("{:7.2}s {step}", self.bar.elapsed().as_secs_f64()),
+            Event::Step(step) if counts_chunks => self.bar.set_message(step.to_owned()),
             Event::Step(step) => {
                 self.bar.set_style(style(step == "staging"));
                 self.bar.set_message(step.to_owned());

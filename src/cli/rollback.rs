@@ -38,6 +38,10 @@ impl Rollback {
         };
         let display = Display::new();
         let report = run::rollback(&job, &named, self.to, global.options(), &|event| display.show(event)).await?;
-        Output::of_load(&report, display, "nothing to roll back")
+        let mut output = Output::of_load(&report, display, "nothing to roll back")?;
+        if job.mode != Mode::Upsert && output.error.is_none() {
+            output.text += "held: only `ingest --interval` loads it again\n";
+        }
+        Ok(output)
     }
 }

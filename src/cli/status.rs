@@ -23,7 +23,7 @@ pub struct Status {
 impl Status {
     pub(super) async fn run(self, global: &Global) -> Result<Output> {
         let job = global.job_to_read(&self.job)?;
-        let named = self.interval.map(|interval| job.calendar.chunks(&interval)).transpose()?;
+        let named = self.interval.map(|interval| job.calendar.chunks_around(&interval)).transpose()?;
         let status = run::status(&job, named.as_deref(), global.options().now()).await?;
         let mut text = match named {
             _ if status.chunks.is_empty() => format!("nothing has been loaded into {} yet\n", job.datasource),

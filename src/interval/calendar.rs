@@ -123,6 +123,15 @@ impl Calendar {
 
     /// The chunks that make up the interval a user typed.
     pub fn chunks(self, text: &str) -> Result<Vec<Interval>> {
+        self.select(text, false)
+    }
+
+    /// The same for a command that only looks, which may name part of a chunk.
+    pub fn chunks_around(self, text: &str) -> Result<Vec<Interval>> {
+        self.select(text, true)
+    }
+
+    fn select(self, text: &str, may_cut: bool) -> Result<Vec<Interval>> {
         if self.granularity == Granularity::All {
             let is_all = text.trim().eq_ignore_ascii_case("all") || text == Interval::ETERNITY.to_string();
             let refusal = || Error::usage("with `granularity = \"all\"` there is one chunk: use --interval all");
@@ -131,7 +140,7 @@ impl Calendar {
         let interval = self.parse(text).map_err(|error| error.context(format!("--interval `{text}`")))?;
         let chunk_at = |instant| self.chunk_at(instant).ok_or_else(out_of_range);
         let aligned = Interval { start: chunk_at(interval.start)?.start, end: chunk_at(interval.end - 1)?.end };
-        if aligned != interval {
+        if aligned != interval && !may_cut {
             return Err(Error::usage(format!(
                 "--interval `{text}` cuts a chunk, and Druid replaces only whole chunks: use --interval {aligned}"
             )));

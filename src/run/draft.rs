@@ -8,7 +8,7 @@ use toml::Value;
 use crate::error::{Error, Result, nearest};
 use crate::job::Job;
 use crate::schema::Type;
-use crate::source::{self, Described};
+use crate::source::{self, Described, NULL_WORDS};
 use crate::transform::guess_type;
 
 const SAMPLE_ROWS: usize = 100_000;
@@ -60,15 +60,10 @@ pub fn draft(wish: &Wish, config: Option<&Path>) -> Result<String> {
         let strings = frames.iter().filter_map(|frame| frame.columns()[position].str().ok());
         strings.flat_map(|values| values.iter().flatten()).collect()
     };
-    if let [("files", _)] = wish.source[..]
-        && let Some(null) = (0..columns.len()).find_map(|position| spelling_of_null(&values_of(position)))
-    {
-        let source = vec![wish.source[0].clone(), ("null", null.to_owned())];
-        return draft(&Wish { source, ..*wish }, config);
-    }
+    let is_null = |text: &&str| wish.source[0].0 == "files" && NULL_WORDS.contains(text);
     let (mut lines, mut granularity) = (String::new(), "all");
     for (position, column) in columns.iter().enumerate() {
-        let values = values_of(position);
+        let (nulls, values): (Vec<&str>, _) = values_of(position).into_iter().partition(is_null);
         let pinned = column.declared.filter(|_| !is_open(column)).unwrap_or_else(|| guess_type(&values));
         let mut written = match pinned {
             // A long holds 18 digits, which leaves too few before the point.
@@ -78,9 +73,18 @@ pub fn draft(wish: &Wish, config: Option<&Path>) -> Result<String> {
             Type::Decimal { precision: 19.., scale, .. } => {
                 format!("\"{pinned}\"  # past {} digits before the point, a value needs `as = \"string\"`", 18 - scale)
             }
+            Type::String if let Some(word) = nulls.first().map(|&word| Value::from(word)) => {
+                format!("\"{pinned}\"  # {word} loads as that text; if it means null, add `null = {word}` to [source]")
+            }
             _ if is_open(column) => format!("\"{pinned}\"  # judged from {} values", values.len()),
             _ => format!("\"{pinned}\""),
         };
+        if let Type::Decimal { precision, scale, .. } = pinned
+            && (precision < 19 || scale < 7)
+        {
+            let lead = if written.contains('#') { ";" } else { "  #" };
+            written += &format!("{lead} Druid gets {:?}, times 10^{scale}", format!("{}_e{scale}", column.name));
+        }
         if Some(&*column.name) == time {
             granularity = if pinned == Type::Date { "day" } else { "hour" };
             if !is_time(Some(pinned)) {
@@ -96,25 +100,19 @@ pub fn draft(wish: &Wish, config: Option<&Path>) -> Result<String> {
     );
     text.extend(time.map(|time| format!("time = {}  # becomes __time\n", Value::from(time))));
     text += &format!("granularity = \"{granularity}\"  # the size of the chunks that a load replaces whole\n");
+    text.extend(time.map(|_| "timezone = \"UTC\"  # where days begin, and the zone of times that carry none\n"));
     let primary =
         columns.iter().filter(|column| column.is_key).map(|column| Value::from(column.name.as_str())).join(", ");
     text.extend((!primary.is_empty()).then(|| {
         format!("key = [{primary}]  # the primary key; an upsert needs it, and other loads are faster without\n")
     }));
     text += &format!(
-        "\n[source]\n{source}\n# Nothing is inferred at load time: a value that does not fit its type fails the load.\n[columns]\n{lines}"
+        "\n[source]\n{source}\n# Nothing is inferred at load time: a value that does not fit its type fails the load.\n\
+         # A decimal is exact as a scaled long. With {{ type = \"…\", as = \"double\" }} it keeps its name.\n[columns]\n{lines}"
     );
-    let schedule = if time.is_some() { "start = \"2026-01-01\"" } else { "every = \"1h\"" };
+    let schedule = if time.is_some() { "start = \"2026-01-01\"  # the first data to load" } else { "every = \"1h\"" };
     text += &format!("\n# For `segmill serve`:\n# [schedule]\n# {schedule}\n");
     Job::parse(Path::new("draft"), text.clone(), config).map(|_| text)
-}
-
-/// A word that stands among numbers or times can mean nothing else.
-fn spelling_of_null(values: &[&str]) -> Option<&'static str> {
-    ["NA", "N/A", "NULL", "\\N"].into_iter().find(|word| {
-        let others: Vec<&str> = values.iter().copied().filter(|value| value != word).collect();
-        others.len() < values.len() && guess_type(&others) != Type::String
-    })
 }
 
 fn is_time(pinned: Option<Type>) -> bool {

@@ -8,6 +8,7 @@ use crate::druid::Segment;
 use crate::error::{Error, Kind, Result};
 use crate::interval::Interval;
 use crate::ledger::{Entry, Ledger};
+use crate::progress::Event;
 use crate::target::{Datasource, Survey, Verdict};
 use crate::version::{Staged, Version};
 
@@ -28,6 +29,7 @@ impl Run<'_> {
             self.send(druid, ledger, before, &unsent).await?;
         }
         self.step("verifying");
+        (self.progress)(Event::Step("waiting for Druid to load the new segments"));
         let mut verdicts =
             druid.verify(before, &Vec::from_iter(changes.iter().map(|change| &change.version.staged))).await?;
 

@@ -9,7 +9,7 @@ use crate::error::{Error, excerpt};
 use crate::interval::Interval;
 use crate::ledger::Entry;
 use crate::shape::Summary;
-use crate::version::Version;
+use crate::version::{Cause, Version};
 
 #[derive(Clone)]
 pub(super) struct Done {
@@ -100,6 +100,9 @@ pub struct ChunkReport {
     pub rows_in: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
+    /// The earlier version whose rows a rollback gave it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restored: Option<u32>,
     #[serde(skip)]
     pub error: Option<Error>,
 }
@@ -143,6 +146,10 @@ impl Report {
                 version: version.map(|version| version.number),
                 rows_in: version.and_then(|version| version.staged.rows_in),
                 digest: version.map(|version| format!("{:032x}", version.staged.digest.stored)),
+                restored: match done.ending {
+                    Ending::Published(Version { cause: Cause::Rollback(number @ 1..), .. }) => Some(number),
+                    _ => None,
+                },
                 error,
             }
         };

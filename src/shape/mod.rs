@@ -15,6 +15,6 @@ mod totals;
 
 pub use aside::SetAside;
 pub use cluster::{Mapping, Summary, cluster, try_tolerances};
-pub use compare::{Comparison, Difference, compare};
+pub use compare::{Comparison, Difference, Sums, compare};
 pub use group::group;
 pub use partition::partition;

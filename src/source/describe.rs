@@ -1,6 +1,7 @@
 //! A first look at a source: its columns, and a few of its rows. No hook is run. Its calls block.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use polars_core::frame::DataFrame;
 
@@ -36,7 +37,12 @@ pub fn sample(job: &Job, source: &Source, rows: usize) -> Result<Vec<DataFrame>>
     }
     let job = Job { sources: vec![source], transform: None, ..job.clone() };
     let (frames, enough) = (Mutex::new(Vec::<DataFrame>::new()), Error::bug("that is enough"));
+    let has_reader = AtomicBool::new(false);
     let read = Reading::open(&job, Scope::All, usize::MAX)?.read(&|pour| {
+        // With one reader, the rows are the same each time.
+        if has_reader.swap(true, Ordering::Relaxed) {
+            return Ok(());
+        }
         pour(&mut |batch| {
             let mut frames = frames.lock().expect("no holder panics");
             frames.push(batch.frame);

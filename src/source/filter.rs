@@ -48,9 +48,10 @@ pub fn offset_millis(zone: impl TimeZone, instant: i64) -> i64 {
 /// A stamp that has no zone is read in the job's, but may have been written in UTC or by the server's clock. This is the
 /// earliest that a change made from `instant` on can then seem to be.
 pub fn earliest_reading(instant: i64, zone: Tz, server_offset: i64) -> i64 {
-    // The server's clocks may be about to go back.
+    // The server's clocks may be about to go back, and the job's may just have.
     let server = if server_offset == 0 { 0 } else { server_offset - HOUR_MILLIS };
-    instant + (server.min(0) - offset_millis(zone, instant)).min(0)
+    let own = offset_millis(zone, instant).max(offset_millis(zone, instant - LONGEST_DAY));
+    instant + (server.min(0) - own).min(0)
 }
 
 pub struct TimeFilter {
@@ -106,5 +107,17 @@ impl TimeFilter {
             if slice == 0 { self.or_timeless(range) } else { range }
         };
         (0..count).map(condition).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::interval::parse_iso;
+
+    #[test]
+    fn a_stamp_in_utc_is_read_in_summer_time_just_after_that_ends() {
+        let earliest = earliest_reading(parse_iso("2027-10-31T01:10:00Z").unwrap(), Tz::Europe__Berlin, 0);
+        assert_eq!(iso(earliest), "2027-10-30T23:10:00.000Z");
     }
 }

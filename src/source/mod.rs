@@ -16,7 +16,7 @@ use polars_core::frame::DataFrame;
 
 pub use combine::{Reading, plan};
 pub use describe::{Described, describe, sample};
-pub use files::{SourceFile, list_files};
+pub use files::{NULL_WORDS, SourceFile, list_files};
 pub use hooks::run_hook;
 use input::{Connection, Opened, Request, Statement};
 pub use postgres::tables_read;

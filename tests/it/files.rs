@@ -215,12 +215,14 @@ fn a_long_file_that_threads_share_gives_each_row_once_and_names_its_lines() {
         assert_eq!(rows, expected);
         assert!(read("", "a", text + &row("x")).unwrap_err().message.contains("line 18002 of"));
     }
+    let old_mac = format!("at,sku,price\r{}2026-03-01 10:00,a,x", "2026-03-01 10:00,a,NA\r".repeat(3000));
+    assert!(read("", "a", old_mac).unwrap_err().message.contains("line 3002 of"));
     let late = "{\"at\": \"2026-03-01 10:00\", \"sku\": \"a\"}\n".repeat(9000);
     assert!(read("", "a", &late).unwrap_err().message.contains("no column `price`"));
     assert_eq!(read("", "a", late + &json("1")).unwrap().len(), 9001);
     let twice = "{\"at\": \"2026-03-01 10:00\", \"sku\": \"a\", \"price\": 1, \"price\": 2}";
     assert!(read("", "a", twice).unwrap_err().message.contains("more than one column named `price`"));
     assert!(
-        read("", "a", "at,sku,price\n2026-03-01 10:00,a,NA").unwrap_err().message.contains("as `null` under [source]")
+        read("", "a", "at,sku,price\n2026-03-01 10:00,a,N/A").unwrap_err().message.contains("as `null` under [source]")
     );
 }

@@ -61,7 +61,7 @@ fn files_are_drafted_from_their_values() {
     assert_eq!(types(&["--files", "b.json"]), "timestamp long");
     scene.write("c.csv", "delay,tail\n3,NA\nNA,N14228\n");
     assert_eq!(types(&["--files", "c.csv"]), "long string");
-    assert!(printed(&scene, &["init", "--files", "c.csv"]).contains("null = \"NA\""));
+    assert!(printed(&scene, &["init", "--files", "c.csv"]).contains("# \"NA\" loads as that text"));
     Ran::from(scene.bare(&["init", "--files", "b.json", "--time", "att"]).output().unwrap())
         .fails(2, &["did you mean `at`"]);
 }

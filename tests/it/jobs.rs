@@ -72,6 +72,7 @@ fn an_interval_must_be_given_and_whole() {
     let scene = Scene::new(PRICES_JOB);
     scene.run("ingest", &[]).fails(2, &["--interval"]);
     scene.ingest("2026-03-01T10:30/PT1H", &[]).fails(2, &["2026-03-01T10:00:00.000Z/2026-03-01T12:00:00.000Z"]);
+    assert_eq!(scene.run("status", &["--interval", "2026-03-01T10:30/PT1H"]).each("state"), ["missing"; 2]);
 }
 
 #[test]

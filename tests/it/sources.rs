@@ -240,6 +240,8 @@ fn mysql_gives_computed_values_whole_or_not_at_all() {
     scene.ingest("all", &[]).fails(3, &["cut the result short"]);
     scene.job = job("Europe/Berlin", "timestamp", "FROM_UNIXTIME(1772359200)");
     scene.ingest("all", &[]).fails(2, &["computes `v`", "UNIX_TIMESTAMP"]);
+    scene.job = job("UTC", "long", "1").replace("len = 4", "len = 4; SELECT 1; SELECT * FROM no_such_table");
+    scene.ingest("all", &[]).fails(2, &["the `before` hook", "no_such_table"]);
     scene.job = job("UTC", "long", "COALESCE(flag, flag)");
     scene.ingest("all", &[]).ends(&["loaded"]);
     assert_eq!(lines(druid::scan(&scene.name, &["v"])), ["1"]);

@@ -12,6 +12,7 @@ use crate::job::Layout;
 use crate::schema::{Column, Op, Type};
 use crate::transform::Scalar;
 
+pub const NULL_WORDS: [&str; 4] = ["NULL", "null", "\\N", "NA"];
 const NOT_UTF8: Scalar = Scalar::Unusable {
     shown: "a value",
     why: "it is not UTF-8; save the file as UTF-8, or set `encoding` under [source]",
@@ -171,8 +172,8 @@ fn value<'a>(
         _ if !is_number && text.starts_with(|c: char| c.is_ascii_digit()) => Scalar::Text(text),
         _ => match text.trim() {
             // These are no number or time, so they can mean nothing else.
-            "" | "NULL" | "null" | "\\N" => Scalar::Null,
-            "NA" | "N/A" | "#N/A" => {
+            word if word.is_empty() || NULL_WORDS.contains(&word) => Scalar::Null,
+            "N/A" | "#N/A" => {
                 Scalar::Unusable { shown: text, why: "if that stands for null, give it as `null` under [source]" }
             }
             _ if is_number => plain_number(text, decimal, buffer),

@@ -17,6 +17,7 @@ use crate::job::{Files, Job};
 use crate::schema::Schema;
 use crate::threads;
 use crate::transform::{Pinner, Tally, Window};
+pub use csv::NULL_WORDS;
 pub use describe::describe;
 use file::{Content, no_match};
 pub use file::{SourceFile, list_files};

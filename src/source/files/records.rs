@@ -25,7 +25,7 @@ pub struct Records<R> {
 impl<R: BufRead> Records<R> {
     pub fn new(input: R, delimiter: u8, is_spaced: bool) -> Self {
         let parser = ReaderBuilder::new().delimiter(delimiter).build();
-        Self { input, parser, bytes: vec![0; 1024], fields: Vec::new(), next_line: 1, is_spaced, line: 1 }
+        Self { input, parser, bytes: vec![0; 1024], fields: Vec::new(), next_line: 1, is_spaced, line: 0 }
     }
 
     /// Moves to the next record that is not blank, if there is one.
@@ -62,6 +62,8 @@ impl<R: BufRead> Records<R> {
             self.input.consume(1);
         }
         self.fields.clear();
+        // Lines that end in a bare CR are not counted, and ties between rows go by this number.
+        self.next_line = self.next_line.max(self.line + 1);
         self.line = self.next_line;
         let (mut length, mut quoted, mut quotes) = (0, None, 0);
         loop {

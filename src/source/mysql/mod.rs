@@ -122,7 +122,7 @@ fn refuse_computed_times(session: &mut Session, query: &str) -> Result<()> {
         |column: &Column| column.column_type() == ColumnType::MYSQL_TYPE_DATETIME && column.schema_ref().is_empty();
     match prepare(session, sql::unbounded(query, literal))?.into_iter().find(is_doubtful) {
         Some(column) => Err(Error::usage(format!(
-            "the query computes `{}`, so it is not known whether that is in UTC or local",
+            "the query computes `{}`, or takes it from a UNION, so it is not known whether that is in UTC or local",
             column.name_str()
         ))
         .note("If it is local, select CAST(… AS CHAR). If it is in UTC, select UNIX_TIMESTAMP(…) with `format = \"epoch_s\"`.")),

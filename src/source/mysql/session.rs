@@ -96,7 +96,12 @@ impl Session {
     }
 
     pub fn execute(&mut self, sql: &str) -> Result<()> {
-        self.connection.query_drop(sql).map_err(failure)
+        // The driver's `query_drop` loses any error that comes after the first reply.
+        let mut results = self.connection.query_iter(sql).map_err(failure)?;
+        while let Some(mut rows) = results.iter() {
+            rows.try_for_each(|row| row.map(drop)).map_err(failure)?;
+        }
+        Ok(())
     }
 }
 
