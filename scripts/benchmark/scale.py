@@ -81,6 +81,7 @@ def load(case: Case, memory: str) -> dict[str, Run]:
     # Druid takes longer to kill a year of segments than to load them, and they are small.
     if case.flags != YEAR:
         services.drop(datasource)
+        services.empty_deep_storage()
     return runs
 
 

@@ -77,5 +77,9 @@ def drop(datasource: str, interval: str = HOUR) -> None:
     """Frees the disk and the Historical for the next contender."""
     post(f"indexer/v1/datasources/{datasource}/markUnused", {"interval": interval})
     await_task(post("indexer/v1/task", {"type": "kill", "dataSource": datasource, "interval": interval})["task"])
-    requests.get(f"http://127.0.0.1:{19333 + OFFSET}/vol/vacuum?garbageThreshold=0.6", timeout=600)
     time.sleep(3)
+
+
+def empty_deep_storage() -> None:
+    """SeaweedFS takes minutes to free the space of deleted files, and none to drop a bucket's volumes."""
+    requests.get(f"http://127.0.0.1:{19333 + OFFSET}/col/delete?collection=deep", timeout=60).raise_for_status()

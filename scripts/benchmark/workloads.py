@@ -44,7 +44,7 @@ def generated(table: str, columns: dict[str, tuple[str, str]]) -> tuple[str, dic
         for seed, (name, (_, expression)) in enumerate(columns.items())
     )
     script = f"""
-        DROP TABLE IF EXISTS {table};
+        SET jit = off; DROP TABLE IF EXISTS {table};
         CREATE UNLOGGED TABLE {table} AS SELECT {values} FROM generate_series(1::bigint, :rows) AS i;
         VACUUM (FREEZE, ANALYZE) {table};"""
     return script, {name: pinned for name, (pinned, _) in columns.items()}

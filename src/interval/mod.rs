@@ -13,6 +13,8 @@ pub use calendar::{Calendar, Chunks, Granularity, MAX_CHUNKS, first_instant, sol
 pub use period::Period;
 pub use text::{Precision, Written};
 
+pub const DAY_MILLIS: i64 = 86_400_000;
+
 /// `start..end`, in epoch milliseconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]

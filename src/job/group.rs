@@ -12,11 +12,9 @@ use toml::Spanned;
 use super::columns::{self, Options};
 use super::toml_file::{Keyword, OneOrMore, TextOr, TomlFile};
 use crate::error::Result;
-use crate::interval::{Calendar, Granularity};
+use crate::interval::{Calendar, DAY_MILLIS, Granularity};
 use crate::query::{QUOTIENT_SCALE, Query, check_size, natural_type};
 use crate::schema::{Column, DecimalForm, Schema, Type};
-
-const DAY_MILLIS: i64 = 86_400_000;
 
 #[derive(Clone)]
 pub struct Group {
@@ -79,7 +77,7 @@ impl Group {
     ) -> Result<Self> {
         let (span, written) = (written.span(), written.into_inner());
         let refuse = |why: String| file.error(span.clone(), why);
-        let by = super::positions(file, written.by, |name| match pinned.position(name)? {
+        let by = file.positions(written.by, |name| match pinned.position(name)? {
             time if pinned.is_time(time) => Err(format!("the time is grouped by `every`: take `{name}` out of `by`")),
             position => Ok(position),
         })?;

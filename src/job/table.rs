@@ -81,7 +81,7 @@ impl TableConfig {
             _ => Err(format!("`{name}` has `load = false`, so it cannot be indexed")),
         };
         let index = |names: Spanned<OneOrMore>| {
-            let positions = super::positions(file, Some(names), indexed)?;
+            let positions = file.positions(Some(names), indexed)?;
             Ok(Vec::from_iter(positions.into_iter().map(|position| columns.columns[position].name.clone())))
         };
         let lock_timeout = written.lock_timeout.map(|text| file.duration(text.get_ref(), text.span())).transpose()?;

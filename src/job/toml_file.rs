@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::de::value::{MapAccessDeserializer, StringDeserializer};
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, MapAccess, Visitor};
+use toml::Spanned;
 
 use crate::error::{Error, Result, excerpt, nearest};
 
@@ -51,6 +52,17 @@ impl TomlFile {
             .ok()
             .filter(|&duration| duration <= century)
             .ok_or_else(|| self.error(span, "write a duration such as \"90s\" or \"15m\""))
+    }
+
+    /// The positions of the columns that a setting lists.
+    pub fn positions(
+        &self,
+        names: Option<Spanned<OneOrMore>>,
+        position: impl Fn(&str) -> Result<usize, String>,
+    ) -> Result<Vec<usize>> {
+        let Some(names) = names else { return Ok(Vec::new()) };
+        let positions = names.get_ref().0.iter().map(|name| position(name));
+        positions.collect::<Result<_, _>>().map_err(|why| self.error(names.span(), why))
     }
 
     /// Makes absolute a path that is written in this file.

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::interval::{Interval, iso};
 use crate::schema::Op;
 use crate::transform::key::Encoder;
-use crate::transform::{Cell, Stored};
+use crate::transform::{Cell, Pinner, Stored};
 
 /// A Bloom filter of the keys that changes have. A staged row that it rules out needs no merging.
 pub struct KeyFilter {
@@ -34,14 +34,16 @@ impl Merge<'_> {
     pub fn touched(&self, mut locations: Option<Map>) -> Result<(BTreeSet<i64>, KeyFilter)> {
         let words = (self.rows.load(Ordering::Relaxed) / 2).min(self.piece_bytes / 8).next_power_of_two();
         let mut filter = KeyFilter { key: self.key.clone(), words: vec![0; words], hasher: RandomState::default() };
-        let mut chunks = BTreeSet::new();
+        let (mut chunks, mut places) = (BTreeSet::new(), Vec::new());
         self.groups(&self.sorters[0], |key, candidates| {
             let mut changes: Vec<_> = candidates.into_iter().filter(|candidate| candidate.is_incoming()).collect();
             if changes.is_empty() {
                 return Ok(());
             }
-            let (word, bits) = filter.place(key);
-            filter.words[word] |= bits;
+            places.push(filter.place(key));
+            if places.len() == Pinner::FRAME_ROWS {
+                filter.set(&mut places);
+            }
             rank(&mut changes);
             chunks.extend(changes.iter().rfind(|change| change.mark.op != Op::Delete).and_then(|best| best.mark.chunk));
             chunks.extend(match &mut locations {
@@ -50,6 +52,7 @@ impl Merge<'_> {
             });
             Ok(())
         })?;
+        filter.set(&mut places);
         Ok((chunks, filter))
     }
 
@@ -116,22 +119,25 @@ fn location(locations: &mut Map, key: &[u8]) -> Result<Option<i64>> {
     Ok(locations.get(key)?.and_then(|chunk| chunk.try_into().ok()).map(i64::from_le_bytes))
 }
 
-/// For each row, whether its key passes the test.
-fn rows_where(key: &Encoder, stored: &Stored, test: impl Fn(&[u8]) -> bool) -> Bitmap {
+/// Something of each row's key.
+fn of_keys<T>(key: &Encoder, stored: &Stored, derive: impl Fn(&[u8]) -> T) -> Vec<T> {
     let mut bytes = Vec::new();
-    Bitmap::from_trusted_len_iter((0..stored.rows()).map(|row| {
+    Vec::from_iter((0..stored.rows()).map(|row| {
         bytes.clear();
         key.write(stored, row, &mut bytes);
-        test(&bytes)
+        derive(&bytes)
     }))
 }
 
+/// Words are read and set many at a time, so that the processor has their cache misses under way at once.
 impl KeyFilter {
     pub fn may_change(&self, stored: &Stored) -> Bitmap {
-        rows_where(&self.key, stored, |key| {
-            let (word, bits) = self.place(key);
-            self.words[word] & bits == bits
-        })
+        let places = of_keys(&self.key, stored, |key| self.place(key));
+        Bitmap::from_trusted_len_iter(places.into_iter().map(|(word, bits)| self.words[word] & bits == bits))
+    }
+
+    fn set(&mut self, places: &mut Vec<(usize, u64)>) {
+        places.drain(..).for_each(|(word, bits)| self.words[word] |= bits);
     }
 
     fn place(&self, key: &[u8]) -> (usize, u64) {
@@ -149,7 +155,7 @@ impl Unsettled<'_> {
     }
 
     pub fn among(&self, stored: &Stored) -> Bitmap {
-        rows_where(self.key, stored, |key| self.keys.contains(key))
+        of_keys(self.key, stored, |key| self.keys.contains(key)).into()
     }
 
     /// The values that these keys have in one field, unless they are too many to put in a query.

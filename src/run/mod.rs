@@ -49,7 +49,7 @@ pub use gc::{Collected, gc};
 pub use grid::{Cell, Grid};
 pub use history::{Past, history};
 pub use ingest::ingest;
-pub use report::{ChunkReport, Outcome, Report};
+pub use report::{ChunkReport, Outcome, Report, word};
 pub use rollback::rollback;
 pub use shards::{publish_shards, stage_shard};
 pub use status::{ChunkStatus, State, Status, status};

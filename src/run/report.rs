@@ -202,3 +202,8 @@ impl Stopwatch {
         self.seconds
     }
 }
+
+/// The name under which an outcome or a state appears in JSON, so that text says the same.
+pub fn word(value: impl Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().to_owned()
+}

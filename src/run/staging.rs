@@ -53,6 +53,8 @@ impl<'a> Run<'a> {
             !job.partition_by.is_empty(),
         ];
         match holds.into_iter().filter(|&holds| holds).count() {
+            // An upsert is still taking rows into its merge, and reading staged files back, while it stages.
+            _ if job.mode == Mode::Upsert => Shares { each: memory / 4, staging: memory / 16 * 7 },
             0 => Shares { each: memory, staging: memory },
             1 => Shares { each: memory / 2, staging: memory / 4 * 3 },
             _ => Shares { each: memory / 3, staging: memory / 3 * 2 },

@@ -35,10 +35,12 @@ impl Run<'_> {
             self.read_repair(&merge, ledger, feed)?;
         }
 
-        let (starts, filter) = merge.touched(self.locations(feed)?)?;
+        // With nothing loaded, there are no rows to find, and so no need to go through the keys twice.
+        let is_first = ledger.chunks().all(|(_, chunk)| chunk.current.is_none());
+        let (starts, filter) = (!is_first).then(|| merge.touched(self.locations(feed)?)).transpose()?.unzip();
         // What a failed run may have published is put right too.
         let unverified = ledger.chunks().filter(|(_, chunk)| !chunk.open_tasks.is_empty()).map(|(chunk, _)| chunk);
-        let touched = starts.into_iter().filter_map(|start| self.job.calendar.chunk_at(start));
+        let touched = starts.into_iter().flatten().filter_map(|start| self.job.calendar.chunk_at(start));
         let touched: Vec<Interval> =
             touched.chain(unverified).chain(self.named.iter().copied()).collect::<BTreeSet<_>>().into_iter().collect();
         if touched.len() > MAX_CHUNKS {
@@ -49,8 +51,9 @@ impl Run<'_> {
         let current = self.mergeable(ledger, &unread)?;
 
         let rows = Flow::new(threads::count(), |drain| {
-            self.sift(&current, &filter, &merge, drain)?;
-            drop(filter);
+            if let Some(filter) = filter {
+                self.sift(&current, &filter, &merge, drain)?;
+            }
             let mut maps = Maps { locations: self.locations(feed)?, deleted: self.map(&feed.deleted)? };
             let winners = merge.settle(Some(&mut maps))?;
             feed.locations = maps.locations.map(|locations| locations.finish()).transpose()?.flatten();

@@ -6,9 +6,8 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use serde_json::json;
 
-use crate::run::{Outcome, Report};
+use crate::run::{Outcome, Report, word};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -42,7 +41,7 @@ impl Metrics {
     pub fn count(&self, datasource: &str, report: &Report, has_failed: bool) {
         let with = |name, value: &str| [labels(datasource), vec![(name, value.to_owned())]].concat();
         for chunk in &report.chunks {
-            self.chunks.get_or_create(&with("outcome", json!(chunk.outcome).as_str().unwrap_or_default())).inc();
+            self.chunks.get_or_create(&with("outcome", &word(chunk.outcome))).inc();
         }
         for (step, seconds) in &report.seconds {
             self.seconds.get_or_create(&with("step", step)).inc_by(*seconds);

@@ -4,13 +4,12 @@ use std::path::Path;
 
 use indicatif::HumanCount;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use serde_json::json;
 use url::form_urlencoded;
 
 use super::Condition;
 use crate::error::Result;
 use crate::job::{Job, Mode};
-use crate::run::{Cell, ChunkStatus, Grid, Past, State, Status};
+use crate::run::{Cell, ChunkStatus, Grid, Past, Status, word};
 
 pub struct Shown {
     pub name: String,
@@ -140,10 +139,6 @@ fn figures(past: &Past) -> Markup {
             }
         }
     }
-}
-
-fn word(state: State) -> String {
-    json!(state).as_str().unwrap_or_default().to_owned()
 }
 
 fn frame(title: &str, content: Markup) -> Markup {

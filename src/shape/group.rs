@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::aggregate::{Aggregate, Values};
 use super::totals::{Finished, Totals};
 use crate::error::{Error, Result};
-use crate::interval::{Calendar, Chunks, Granularity};
+use crate::interval::{Calendar, Chunks, DAY_MILLIS, Granularity};
 use crate::job::{Function, Group, Job};
 use crate::part::even_ranges;
 use crate::schema::{Field, Schema};
@@ -22,7 +22,6 @@ use crate::threads::{self, Queue};
 use crate::transform::key::Encoder;
 use crate::transform::{Flow, Pinner, Stored, StoredColumn, Window};
 
-const DAY_MILLIS: i64 = 86_400_000;
 /// Enough rows to repay planning the query.
 const BATCH_ROWS: usize = 32 << 10;
 const RUN_BYTES: usize = 4 << 20;

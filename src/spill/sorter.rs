@@ -12,7 +12,8 @@ use super::Spill;
 use super::entry::{Entry, Prefix};
 use crate::error::{Error, Result};
 
-const READ_BYTES: u64 = 32 << 10;
+/// A merge holds one block of each spilled run.
+const BLOCK_BYTES: usize = 32 << 10;
 
 pub struct Sorter {
     spill: Spill,
@@ -23,7 +24,8 @@ pub struct Sorter {
 #[derive(Clone, Default)]
 struct Run {
     bytes: Bytes,
-    spilled: Range<u64>,
+    /// Blocks of whole entries, each compressed, the last one first.
+    spilled: Vec<Range<u64>>,
     prefix: Prefix,
 }
 
@@ -46,10 +48,26 @@ impl Sorter {
         order.into_iter().for_each(|(_, entry)| sorted.extend_from_slice(entry));
         let run = match self.spill.admits(sorted.len()) {
             true => Run { bytes: sorted.into(), ..Run::default() },
-            false => Run { spilled: self.spill.write(&sorted)?, ..Run::default() },
+            false => Run { spilled: self.write_blocks(&sorted)?, ..Run::default() },
         };
         self.runs.lock().expect("no holder panics").push(run);
         Ok(())
+    }
+
+    fn write_blocks(&self, mut entries: &[u8]) -> Result<Vec<Range<u64>>> {
+        let (mut compressed, mut blocks) = (Vec::new(), Vec::new());
+        while !entries.is_empty() {
+            let mut length = 0;
+            while let Some(entry) = Entry::first(&entries[length..]).filter(|_| length < BLOCK_BYTES) {
+                length += entry.size();
+            }
+            let start = compressed.len() as u64;
+            compressed.extend(lz4_flex::block::compress_prepend_size(&entries[..length]));
+            blocks.push(start..compressed.len() as u64);
+            entries = &entries[length..];
+        }
+        let offset = self.spill.write(&compressed)?.start;
+        Ok(blocks.into_iter().rev().map(|block| offset + block.start..offset + block.end).collect())
     }
 
     /// Visits each key in order, with all its entries.
@@ -89,21 +107,15 @@ impl Run {
     /// Gets the next entry into memory, if there is one.
     #[inline]
     fn fill(&mut self, spill: &Spill) -> Result<bool> {
-        loop {
-            if let Some(entry) = Entry::first(&self.bytes) {
-                self.prefix = entry.prefix();
-                return Ok(true);
-            }
-            if self.spilled.is_empty() {
-                return if self.bytes.is_empty() { Ok(false) } else { Err(Error::bug("a sorted run is cut short")) };
-            }
-            let have = self.bytes.len() as u64;
-            let end = self.spilled.end.min(self.spilled.start + READ_BYTES.max(have));
-            self.bytes = spill.read(self.spilled.start - have..end)?;
-            self.spilled.start = end;
+        if self.bytes.is_empty() {
+            let Some(block) = self.spilled.pop() else { return Ok(false) };
+            self.bytes = lz4_flex::block::decompress_size_prepended(&spill.read(block)?).map_err(Error::bug)?.into();
         }
+        self.prefix = self.entry().prefix();
+        Ok(true)
     }
 
+    #[inline(always)]
     fn entry(&self) -> Entry<'_> {
         Entry::first(&self.bytes).expect("a run in the heap is filled")
     }

@@ -2,9 +2,11 @@
 
 mod arrays;
 mod builder;
+mod column;
 mod dictionary;
 mod flow;
 mod guess;
+mod judge;
 pub mod key;
 mod number;
 mod pin;

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
-use polars_arrow::array::{MutableBooleanArray, MutablePrimitiveArray, Utf8ViewArray};
-use polars_core::prelude::{self as polars, DataFrame, IntoColumn, IntoSeries, TimeUnit};
+use polars_arrow::array::Utf8ViewArray;
+use polars_core::prelude::DataFrame;
 
-use super::strings::Strings;
+use super::column::Builder;
+use super::judge::{Judge, complaint, show};
 use super::{Invalid, Scalar, number, time};
-use crate::error::{Error, Result, excerpt};
+use crate::error::{Error, Result};
 use crate::interval::Interval;
-use crate::schema::{Column, OnInvalid, Op, Schema, Type};
+use crate::schema::{Op, Schema, Type};
 
 pub const LONGEST_DAY: i64 = 25 * 3_600_000;
 const NOT_AN_OP: Invalid = "it must be I, U or D";
@@ -57,17 +58,6 @@ pub struct Pinner<'a> {
     fault: Option<(usize, String)>,
     tally: Tally,
     is_time_unread: bool,
-}
-
-enum Builder {
-    String(Strings),
-    /// The whole column of a frame.
-    Borrowed(Utf8ViewArray),
-    Long(MutablePrimitiveArray<i64>),
-    Double(MutablePrimitiveArray<f64>),
-    Boolean(MutableBooleanArray),
-    Decimal(MutablePrimitiveArray<i128>),
-    Date(MutablePrimitiveArray<i32>),
 }
 
 impl<'a> Pinner<'a> {
@@ -318,116 +308,5 @@ impl<'a> Pinner<'a> {
 
     pub fn into_tally(self) -> Tally {
         self.tally
-    }
-}
-
-/// Applies a column's policy on invalid values.
-struct Judge<'a> {
-    column: &'a Column,
-    row: usize,
-    fault: &'a mut Option<(usize, String)>,
-    tally: &'a mut Tally,
-}
-
-impl Judge<'_> {
-    #[inline(always)]
-    fn pin<'v, T>(&mut self, value: &Scalar<'v>, convert: impl FnOnce(&Scalar<'v>) -> Result<T, Invalid>) -> Option<T> {
-        self.row += 1;
-        let pinned = match value {
-            Scalar::Null => return None,
-            Scalar::Unusable { why, .. } => Err(*why),
-            _ => convert(value),
-        };
-        pinned.inspect_err(|why| self.refuse(value, why)).ok()
-    }
-
-    #[cold]
-    fn refuse(&mut self, value: &Scalar, why: Invalid) {
-        let remedy = match self.column.pinned {
-            Type::Op => "Fix the value",
-            _ => "Fix the value, pin another type, or set `on_invalid = \"null\"` on the column",
-        };
-        match self.column.on_invalid {
-            OnInvalid::Null => *self.tally.nulled.entry(self.column.name.clone()).or_default() += 1,
-            OnInvalid::Fail => {
-                self.fault
-                    .get_or_insert_with(|| (self.row - 1, format!("{}\n{remedy}", complaint(self.column, value, why))));
-            }
-        }
-    }
-}
-
-fn complaint(column: &Column, value: &Scalar, why: Invalid) -> String {
-    let shown = excerpt(&value.to_string(), 80);
-    let shown = if let Scalar::Text(_) = value { format!("{shown:?}") } else { shown };
-    format!("column `{}`: {shown} is not a valid {}: {why}", column.name, column.pinned)
-}
-
-/// Enough of a row to find it in the source.
-fn show(frame: &DataFrame, first_column: usize, row: usize, schema: &Schema) -> String {
-    let ops = schema.columns.iter().filter(|column| column.pinned == Type::Op).count();
-    let cells = frame.columns()[first_column..frame.width() - ops].iter().filter_map(|column| {
-        let shown = match column.get(row).ok()? {
-            polars::AnyValue::Null => return None,
-            polars::AnyValue::Datetime(micros, ..) | polars::AnyValue::DatetimeOwned(micros, ..) => {
-                Scalar::Instant(micros).to_string()
-            }
-            polars::AnyValue::Date(days) => Scalar::Date(days).to_string(),
-            polars::AnyValue::Decimal(units, _, scale) => number::decimal_text(units, scale as u32),
-            polars::AnyValue::String(text) => format!("{:?}", excerpt(text, 40)),
-            polars::AnyValue::Float64(value) => value.to_string(),
-            other => other.to_string(),
-        };
-        Some(format!("{} = {shown}", column.name()))
-    });
-    cells.take(6).collect::<Vec<_>>().join(", ")
-}
-
-impl Builder {
-    fn new(pinned: Type, rows: usize) -> Self {
-        match pinned {
-            Type::String => Self::String(Strings::with_capacity(rows)),
-            Type::Long | Type::Timestamp | Type::Op => Self::Long(MutablePrimitiveArray::with_capacity(rows)),
-            Type::Double => Self::Double(MutablePrimitiveArray::with_capacity(rows)),
-            Type::Boolean => Self::Boolean(MutableBooleanArray::with_capacity(rows)),
-            Type::Decimal { .. } => Self::Decimal(MutablePrimitiveArray::with_capacity(rows)),
-            Type::Date => Self::Date(MutablePrimitiveArray::with_capacity(rows)),
-        }
-    }
-
-    fn rows(&self) -> usize {
-        use polars_arrow::array::MutableArray;
-        match self {
-            Self::String(strings) => strings.rows(),
-            Self::Borrowed(array) => array.views().len(),
-            Self::Long(array) => array.len(),
-            Self::Double(array) => array.len(),
-            Self::Boolean(array) => array.len(),
-            Self::Decimal(array) => array.len(),
-            Self::Date(array) => array.len(),
-        }
-    }
-
-    fn finish(self, column: &Column) -> polars::Column {
-        use polars::{BooleanChunked, Float64Chunked, Int32Chunked, Int64Chunked, Int128Chunked, StringChunked};
-        let name = column.name.as_str().into();
-        let series = match (self, column.pinned) {
-            (Self::String(strings), _) => StringChunked::with_chunk(name, strings.finish()).into_series(),
-            (Self::Borrowed(array), _) => StringChunked::with_chunk(name, array).into_series(),
-            (Self::Long(array), Type::Timestamp) => {
-                Int64Chunked::with_chunk(name, array.freeze()).into_datetime(TimeUnit::Microseconds, None).into_series()
-            }
-            (Self::Long(array), _) => Int64Chunked::with_chunk(name, array.freeze()).into_series(),
-            (Self::Double(array), _) => Float64Chunked::with_chunk(name, array.freeze()).into_series(),
-            (Self::Boolean(array), _) => BooleanChunked::with_chunk(name, array.freeze()).into_series(),
-            (Self::Decimal(array), Type::Decimal { precision, scale, .. }) => {
-                Int128Chunked::with_chunk(name, array.freeze())
-                    .into_decimal_unchecked(precision as usize, scale as usize)
-                    .into_series()
-            }
-            (Self::Decimal(_), _) => unreachable!("a builder follows its column's type"),
-            (Self::Date(array), _) => Int32Chunked::with_chunk(name, array.freeze()).into_date().into_series(),
-        };
-        series.into_column()
     }
 }

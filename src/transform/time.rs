@@ -7,10 +7,10 @@ use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 use chrono_tz::Tz;
 
 use super::{Invalid, Scalar, number};
-use crate::interval::{Interval, Precision, Written, first_instant, sole_instant};
+use crate::interval::{DAY_MILLIS, Interval, Precision, Written, first_instant, sole_instant};
 use crate::schema::{DecimalForm, TimeFormat};
 
-const DAY_MICROS: i64 = 86_400_000_000;
+const DAY_MICROS: i64 = 1000 * DAY_MILLIS;
 /// The years 1 to 9999.
 const RANGE: std::ops::Range<i64> = -719_162 * DAY_MICROS..2_932_897 * DAY_MICROS;
 const OUT_OF_RANGE: Invalid = "it is outside the years 1 to 9999";
@@ -59,7 +59,7 @@ pub fn is_doubtful_elsewhere(value: &Scalar, format: Option<&TimeFormat>, zone: 
 #[inline]
 pub fn midnight(days: i32, zone: Tz) -> Option<i64> {
     if zone == Tz::UTC && RANGE.contains(&i64::from(days).saturating_mul(DAY_MICROS)) {
-        return Some(i64::from(days) * (DAY_MICROS / 1000));
+        return Some(i64::from(days) * DAY_MILLIS);
     }
     Some(first_instant(zone, NaiveDate::from_epoch_days(days)?.and_time(NaiveTime::MIN))?.timestamp_millis())
 }
@@ -67,7 +67,7 @@ pub fn midnight(days: i32, zone: Tz) -> Option<i64> {
 /// The day that an instant falls on in a zone, in days since 1970.
 pub fn day_of(millis: i64, zone: Tz) -> i32 {
     if zone == Tz::UTC {
-        return millis.div_euclid(DAY_MICROS / 1000) as i32;
+        return millis.div_euclid(DAY_MILLIS) as i32;
     }
     DateTime::from_timestamp_millis(millis).unwrap_or_default().with_timezone(&zone).date_naive().to_epoch_days()
 }
