@@ -4,7 +4,7 @@
 //! count is then an entry of its own, just after its group's, so no group is ever too large.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use polars_arrow::array::PrimitiveArray;
 use xxhash_rust::xxh3::xxh3_64;
@@ -38,6 +38,8 @@ struct Grouping<'a> {
     fields: Vec<usize>,
     /// Of the table.
     room: usize,
+    /// Whether the last table that filled had nearly as many groups as rows. A small one then does as well, and is quicker.
+    is_futile: AtomicBool,
     sorters: Vec<Sorter>,
 }
 
@@ -47,6 +49,7 @@ pub fn group<'a>(job: &'a Job, group: &'a Group, rows: Flow, memory: usize) -> R
         group,
         fields: [0].into_iter().chain(group.by.iter().flat_map(|&column| job.pinned.fields_of(column))).collect(),
         room: memory / 8 * 3,
+        is_futile: false.into(),
         sorters: (0..threads::count()).map(|_| Sorter::new(memory / 4 / threads::count())).collect(),
     };
     let (totals, rows_in) = (Mutex::new(grouping.new_totals()), AtomicU64::new(0));
@@ -109,10 +112,17 @@ impl<'a> Grouping<'a> {
             totals.add(&keys, &arguments, first)?;
             first += keys.rows();
         }
-        if totals.is_full(self.room) {
-            self.spill(std::mem::replace(&mut *totals, self.new_totals()).finish())?;
+        let is_futile = self.is_futile.load(Ordering::Relaxed);
+        if !totals.is_full(if is_futile { self.room / 8 } else { self.room }) {
+            return Ok(());
         }
-        Ok(())
+        self.is_futile.store(totals.saves_little(), Ordering::Relaxed);
+        let full = std::mem::replace(&mut *totals, self.new_totals()).finish();
+        // Only beside a small table is there room to fill the next one meanwhile.
+        if is_futile {
+            drop(totals);
+        }
+        self.spill(full)
     }
 
     /// By their positions, for all these rows together.

@@ -113,6 +113,11 @@ impl<'a> Totals<'a> {
         self.memory() > room || self.count() > Slots::LIMIT / 2
     }
 
+    pub fn saves_little(&self) -> bool {
+        let rows: i64 = self.words.iter().skip(self.key_words).step_by(self.row_words).sum();
+        rows as usize <= self.count() / 4 * 5
+    }
+
     fn memory(&self) -> usize {
         let strings: usize = self.dictionaries.iter().map(|own| 56 * own.entries() + own.heap_bytes()).sum();
         let fixed = size_of_val(&self.words[..]) + size_of_val(&self.apart[..]) + self.slots.bytes();
