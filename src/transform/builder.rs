@@ -55,8 +55,8 @@ impl<'a> PartBuilder<'a> {
         // A bitmap index spends up to 10 bytes on each row once values are too many to share its containers.
         const FEW_ENTRIES: usize = 4096;
         const BYTES_PER_ENTRY: usize = 64;
-        // Writing a segment copies a dictionary twice, where it packs everything else.
-        const COPIES_OF_TEXT: usize = 2;
+        // A dictionary is copied into its column and then into the segment, where everything else is packed.
+        const COPIES_OF_TEXT: usize = 3;
         const SORTING_BYTES_PER_ROW: usize = 12;
         // With many chunks open, what each needs for its first row adds up.
         const BYTES_PER_DICTIONARY: usize = 4 << 10;
