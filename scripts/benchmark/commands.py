@@ -129,13 +129,13 @@ def small_hour() -> None:
     print_table(["1,000 rows", "Waiting for Druid", "The rest", "Own CPU"], lines)
 
 
-def measure(rows: int, only: list[str] | None = None) -> None:
+def measure(rows: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         make_sources(rows, folder)
-        chosen = [variant for variant in variants(folder) if not only or variant.name in only]
-        timed = [time_commands(variant, rows, folder) for variant in chosen]
+        cases = list(variants(folder))
+        timed = [time_commands(variant, rows, folder) for variant in cases]
         lines = []
-        for variant, runs in zip(chosen, timed, strict=True):
+        for variant, runs in zip(cases, timed, strict=True):
             copy = f"COPY (FROM {variant.peer}) TO '{folder}/peer.parquet'"
             theirs = f"{duckdb_seconds(copy):.2f}" if variant.peer else ""
             ours = [f"{runs[name].seconds:.2f}" if name in runs else "" for name in timed[0]]
